@@ -1,0 +1,136 @@
+"""What layoutalg says when something is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, NamedTuple
+
+Origin = Literal["hardware", "layoutalg", "unconfirmed"]
+Severity = Literal["error", "warning"]
+
+
+class Fix(NamedTuple):
+    """A changed operation that no longer has the problem. For a malformed value, `op` is the corrected value."""
+
+    description: str
+    op: Any
+
+
+FindFixes = Callable[[], Iterable[Fix]]
+
+
+class Rule(NamedTuple):
+    """One reason to refuse or to warn, defined once.
+
+    `failing` and `passing` are Python source with `la` and `np` in scope. The last line of each is an expression:
+    in `failing` it raises this rule's error, or is an operation or a report with this problem.
+    """
+
+    code: str
+    origin: Origin
+    reason: str
+    failing: str
+    passing: str
+    severity: Severity = "error"
+
+    def problem(self, message: str, fixes: FindFixes | None = None) -> Problem:
+        return Problem(self, message, fixes)
+
+    def error(self, message: str, fixes: FindFixes | None = None) -> LayoutError:
+        return LayoutError(Report((Problem(self, message, fixes),)))
+
+
+class Problem:
+    """One broken rule, with the numbers that broke it."""
+
+    __slots__ = ("_fixes", "message", "rule")
+
+    def __init__(self, rule: Rule, message: str, fixes: FindFixes | tuple[Fix, ...] | None = None) -> None:
+        self.rule = rule
+        self.message = message
+        self._fixes = fixes or ()
+
+    @property
+    def code(self) -> str:
+        return self.rule.code
+
+    @property
+    def severity(self) -> Severity:
+        return self.rule.severity
+
+    @property
+    def origin(self) -> Origin:
+        return self.rule.origin
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        """Changes that remove this problem and add none, best first. Computed when first asked for."""
+        fixes = self._fixes
+        if callable(fixes):
+            fixes = self._fixes = tuple(fixes())
+        return fixes
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Problem) and (self.code, self.message) == (other.code, other.message)
+
+    def __hash__(self) -> int:
+        return hash((self.code, self.message))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Problem, (self.rule, self.message, self.fixes)
+
+    def __repr__(self) -> str:
+        return f"<{self.severity}[{self.code}]: {self.message}>"
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code}]: {self.message}", f"  why: {self.rule.reason} ({self.origin})"]
+        return "\n".join(lines + [f"  fix: {fix.description}" for fix in self.fixes])
+
+
+class Report:
+    """Every problem of an operation. True, and `ok`, when none is an error."""
+
+    __slots__ = ("problems",)
+
+    def __init__(self, problems: Iterable[Problem] = ()) -> None:
+        self.problems = tuple(problems)
+
+    @property
+    def ok(self) -> bool:
+        return all(problem.severity != "error" for problem in self.problems)
+
+    @property
+    def codes(self) -> tuple[str, ...]:
+        return tuple(problem.code for problem in self.problems)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and self.problems == other.problems
+
+    def __hash__(self) -> int:
+        return hash(self.problems)
+
+    def __repr__(self) -> str:
+        return f"Report({list(self.problems)})"
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems)) or "ok"
+
+
+class LayoutError(ValueError):
+    """A malformed value, a refused operation or a hazard. `report` holds the problems."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    @property
+    def code(self) -> str:
+        """The code of the first error."""
+        return next(problem.code for problem in self.report.problems if problem.severity == "error")
+
+
+class VerificationError(RuntimeError):
+    """The planner made a plan that failed verification: a bug in layoutalg, not in the caller's program."""

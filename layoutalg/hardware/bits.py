@@ -1,0 +1,92 @@
+"""Arrays of elements as raw bits, and raw bits in memory. Narrow elements fill a byte from the low end."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.dtypes import DType
+
+
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, dtype.numpy_name, dtype.numpy_name))
+
+
+def raw_dtype(dtype: DType) -> np.dtype[Any]:
+    """The unsigned type that holds one element's bits."""
+    return np.dtype(f"u{max(dtype.bits // 8, 1)}")
+
+
+def to_raw(array: Any, dtype: DType, what: str = "the array") -> NDArray[Any]:
+    """Each element's bits. An array of another type is converted only if no value changes."""
+    try:
+        given = np.asarray(array)
+    except ValueError as error:
+        raise BAD_ARGUMENT.error(f"{what} is not a rectangular array of numbers") from error
+    wanted = numpy_dtype(dtype)
+    if given.dtype != wanted:
+        given = _convert_exactly(given, dtype, what)
+    raw: NDArray[Any] = given.view(raw_dtype(dtype))
+    return raw & np.uint8((1 << dtype.bits) - 1) if dtype.bits < 8 else raw
+
+
+def from_raw(raw: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    return raw.astype(raw_dtype(dtype), copy=False).view(numpy_dtype(dtype))
+
+
+def _convert_exactly(given: NDArray[Any], dtype: DType, what: str) -> NDArray[Any]:
+    if given.dtype.kind in "OUScmM" or given.dtype.type is np.void:
+        raise BAD_ARGUMENT.error(f"{what} holds {given.dtype}, not real numbers")
+    # ml_dtypes cannot cast between every pair of its own types, but all of them fit in float64.
+    wide = given if given.dtype.kind in "iu" else given.astype(np.float64)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        converted = wide.astype(numpy_dtype(dtype))
+        changed = (converted.astype(wide.dtype) != wide) | (converted.astype(np.float64) != wide.astype(np.float64))
+        changed &= ~(np.isnan(wide) & np.isnan(converted.astype(np.float64)))
+    if changed.any():
+        place = tuple(int(i) for i in np.argwhere(changed)[0])
+        raise BAD_ARGUMENT.error(
+            f"{what} holds {wide[place]} at {place}, which {dtype.name} cannot represent; "
+            f"round it first with .astype({dtype.numpy_name})"
+        )
+    return converted
+
+
+def read_bits(memory: NDArray[np.uint8], bit_addresses: NDArray[Any], bits: int) -> NDArray[Any]:
+    """The `bits`-wide fields at `bit_addresses`, each aligned to its width (6-bit fields, to two bits)."""
+    if bits == 6:
+        return sum(
+            (read_bits(memory, bit_addresses + at, 2) << at for at in (2, 4)), read_bits(memory, bit_addresses, 2)
+        )
+    if bits < 8:
+        narrow: NDArray[Any] = (memory[bit_addresses >> 3] >> (bit_addresses & 7).astype(np.uint8)) & ((1 << bits) - 1)
+        return narrow
+    wide: NDArray[Any] = _fields(memory, bits)[bit_addresses // bits]
+    return wide
+
+
+def write_bits(memory: NDArray[np.uint8], bit_addresses: NDArray[Any], bits: int, raw: NDArray[Any]) -> None:
+    """The inverse of `read_bits`. All other bits keep their values."""
+    if bits == 6:
+        for at in (0, 2, 4):
+            write_bits(memory, bit_addresses + at, 2, (raw >> at) & 3)
+    elif bits < 8:
+        raw = np.broadcast_to(raw, bit_addresses.shape)
+        for shift in range(0, 8, bits):
+            chosen = (bit_addresses & 7) == shift
+            places = bit_addresses[chosen] >> 3
+            keep = 0xFF ^ (((1 << bits) - 1) << shift)
+            memory[places] = (memory[places] & keep) | (raw[chosen].astype(np.uint8) << shift)
+    else:
+        _fields(memory, bits)[bit_addresses // bits] = raw
+
+
+def _fields(memory: NDArray[np.uint8], bits: int) -> NDArray[Any]:
+    size = bits // 8
+    return memory[: len(memory) // size * size].view(f"<u{size}")
