@@ -1,0 +1,128 @@
+"""Index expressions: unsigned 32-bit arithmetic on the thread id and on run-time values."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+
+T = TypeVar("T")
+WORD_MASK = 0xFFFFFFFF
+
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+    "&": operator.and_,
+    "^": operator.xor,
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    "==": operator.eq,
+    "<": operator.lt,
+}
+
+
+@attrs.frozen(cache_hash=True)
+class Variable:
+    """`thread` (0 to 127 within the warpgroup), `cta` (0 or 1 within the pair), or the name of a `DynamicSlice`."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@attrs.frozen(cache_hash=True)
+class Binary:
+    """`left op right`, with `op` one of `OPERATORS`, as in C on `uint32_t`. A comparison gives 0 or 1."""
+
+    op: str
+    left: Index
+    right: Index
+
+    def __str__(self) -> str:
+        return f"({self.left} {self.op} {self.right})"
+
+
+@attrs.frozen(cache_hash=True)
+class Lookup:
+    """`table[index]`, for the rare map that has no short formula. The index is always in range."""
+
+    table: tuple[int, ...]
+    index: Index
+
+    def __str__(self) -> str:
+        return f"table{len(self.table)}[{self.index}]"
+
+
+Index: TypeAlias = int | Variable | Binary | Lookup
+
+THREAD = Variable("thread")
+CTA = Variable("cta")
+
+_IDENTITY = {"+": 0, "*": 1, "/": 1, "&": WORD_MASK, "^": 0, "<<": 0, ">>": 0}
+
+
+def binary(op: str, left: Index, right: Index) -> Index:
+    """`left op right`, simplified. Constant terms move outermost, where they become an address's immediate."""
+    if isinstance(left, int):
+        if isinstance(right, int):
+            return int(OPERATORS[op](left & WORD_MASK, right & WORD_MASK)) & WORD_MASK
+        if op in "+*&^":
+            left, right = right, left
+    if isinstance(right, int):
+        right &= WORD_MASK
+        if _IDENTITY.get(op) == right:
+            return left
+        if right == 0 and op in "*&":
+            return 0
+        if op in "+^" and isinstance(left, Binary) and left.op == op and isinstance(left.right, int):
+            return binary(op, left.left, binary(op, left.right, right))
+    elif op == "+":
+        for constant_side, other in ((left, right), (right, left)):
+            if isinstance(constant_side, Binary) and constant_side.op == "+" and isinstance(constant_side.right, int):
+                return binary("+", binary("+", constant_side.left, other), constant_side.right)
+    return Binary(op, left, right)
+
+
+def translate(
+    index: Index,
+    *,
+    constant: Callable[[int], T],
+    variable: Callable[[str], T],
+    combine: Callable[[str, T, T], T],
+    lookup: Callable[[tuple[int, ...], T], T],
+    done: dict[Index, T],
+) -> T:
+    """Rebuilds `index` bottom-up in another language. `done` remembers subexpressions, so each is built once."""
+
+    def visit(node: Index) -> T:
+        if node not in done:
+            if isinstance(node, int):
+                done[node] = constant(node)
+            elif isinstance(node, Variable):
+                done[node] = variable(node.name)
+            elif isinstance(node, Binary):
+                done[node] = combine(node.op, visit(node.left), visit(node.right))
+            else:
+                done[node] = lookup(node.table, visit(node.index))
+        return done[node]
+
+    return visit(index)
+
+
+def evaluate(index: Index, variables: Mapping[str, Any], done: dict[Index, Any] | None = None) -> Any:
+    """The value of `index`, where variables are integers or int64 arrays."""
+    import numpy as np
+
+    return translate(
+        index,
+        constant=np.int64,
+        variable=variables.__getitem__,
+        combine=lambda op, left, right: OPERATORS[op](left, right) & np.int64(WORD_MASK),
+        lookup=lambda table, at: np.asarray(table, np.int64)[at],
+        done={} if done is None else done,
+    )
