@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-Digit = tuple[int, int]  # (extent, stride)
-Digits = tuple[Digit, ...]  # fastest first
+from layoutalg.algebra.digits import Digit as Digit
+from layoutalg.algebra.digits import Digits as Digits
+from layoutalg.algebra.digits import evaluate, extent_of, merge, sums
+from layoutalg.algebra.xor import scramble
+from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.rules.algebra import COORDINATE, MALFORMED, TOO_LARGE
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+OFFSET = ("offset",)
+MAX_VALUES = 1 << 22
 
 
-class Layout:
-    """A map from named input axes to named output axes.
+class _Parts:
+    """A layout while it is being built. Filling this in and then changing its class is twice as fast as frozen slots."""
 
-    Each input is split into digits, fastest first. The digits are multiplied by their strides and summed with
-    `offset`. `xor` then scrambles the sum: bit `i` of it becomes `xor[i]`, and bits past `len(xor)` stay. Last, the
-    result is split over the outputs as a row-major index; the first output has no bound.
-    """
-
-    __slots__ = ("digits", "inputs", "offset", "outputs", "radices", "xor")
+    __slots__ = ("_hash", "_shape", "digits", "inputs", "offset", "outputs", "radices", "xor")
 
     inputs: tuple[str, ...]
     digits: tuple[Digits, ...]  # one entry for each input
@@ -26,39 +31,213 @@ class Layout:
     radices: tuple[int, ...]  # the extents of all outputs but the first
     offset: int
     xor: tuple[int, ...]
+    _shape: tuple[int, ...] | None
+    _hash: int | None
 
-    def __init__(
-        self,
+
+class Layout(_Parts):
+    """An immutable map from named input axes to named output axes.
+
+    Each input is split into digits, fastest first. The digits are multiplied by their strides and summed with
+    `offset`. `xor` then scrambles the sum: bit `i` of it becomes `xor[i]`, and bits past `len(xor)` stay. Last, the
+    result is split over the outputs as a row-major index; the first output has no bound.
+
+    Two layouts are equal when they have the same axes, in the same order, and the same values, however spelled.
+
+    >>> a = Layout({"row": [(4, 4)], "column": [(4, 1)]}, xor=(1, 2, 5, 10))
+    >>> a(1, 0), a(row=1, column=1), a(5)
+    (5, 4, 4)
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
         inputs: Mapping[str, Sequence[Digit]],
-        outputs: Sequence[str] = ("offset",),
+        outputs: Sequence[str] = OFFSET,
         radices: Sequence[int] = (),
         offset: int = 0,
         xor: Sequence[int] = (),
-    ) -> None:
-        self.inputs = tuple(inputs)
-        self.digits = tuple(tuple(digits) for digits in inputs.values())
-        self.outputs, self.radices, self.offset, self.xor = tuple(outputs), tuple(radices), offset, tuple(xor)
+    ) -> Layout:
+        if not isinstance(inputs, Mapping):
+            hint = "; Layout.from_cute reads CuTe text" if isinstance(inputs, str) else ""
+            raise MALFORMED.error(f"inputs must map each name to (extent, stride) digits, not be {inputs!r}{hint}")
+        names, outputs = axis_names(tuple(inputs), "inputs"), axis_names(outputs, "outputs")
+        radices = integers(radices, "radices", 1)
+        if len(radices) != len(outputs) - 1:
+            raise MALFORMED.error(
+                f"there must be at least one output, and a radix for each but the first: {outputs} has {radices}"
+            )
+        digits = tuple(_checked_digits(name, inputs[name]) for name in names)
+        return trusted(names, digits, outputs, radices, integer(offset, "offset"), integers(xor, "xor", 0))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The extent of each input."""
-        return tuple(prod(extent for extent, _ in digits) for digits in self.digits)
+        shape = self._shape
+        if shape is None:
+            shape = tuple(map(extent_of, self.digits))
+            object.__setattr__(self, "_shape", shape)
+        return shape
 
     @property
     def size(self) -> int:
-        return prod(self.shape)
+        """The number of points."""
+        size = 1
+        for digits in self.digits:
+            for extent, _ in digits:
+                size *= extent
+        return size
+
+    def __call__(self, /, *coords: int, **named: int) -> Any:
+        """The value at a flat index (first input fastest), or at one coordinate for each input, in order or by name.
+
+        It is an int if there is one output, and a tuple if there are several.
+        """
+        value = self.packed(*coords, **named)
+        return unpack(value, self.radices) if self.radices else value
+
+    def packed(self, /, *coords: int, **named: int) -> int:
+        """The value before it is split over the outputs. It takes the arguments of a call."""
+        total = self.offset
+        if len(coords) == 1 and not named:
+            rest = index = coords[0] if type(coords[0]) is int else integer(coords[0], "an index")
+            for digits in self.digits:
+                for extent, stride in digits:
+                    total += rest % extent * stride
+                    rest //= extent
+            if rest:
+                raise COORDINATE.error(f"index {index} is outside a layout of size {self.size}")
+        else:
+            for digits, coord in zip(self.digits, self._coordinates(coords, named), strict=True):
+                total += evaluate(digits, coord)
+        return scramble(self.xor, total) if self.xor else total
+
+    def _coordinates(self, coords: tuple[int, ...], named: dict[str, int]) -> tuple[int, ...]:
+        unfilled = self.inputs[len(coords) :]
+        if len(coords) > len(self.inputs) or named.keys() != set(unfilled):
+            given = ", ".join([*map(repr, coords), *(f"{name}={value!r}" for name, value in named.items())])
+            raise COORDINATE.error(f"({given}) is not one coordinate for each of the inputs {self.inputs}")
+        coords = integers((*coords, *(named[name] for name in unfilled)), "the coordinates")
+        for name, coord, extent in zip(self.inputs, coords, self.shape, strict=True):
+            if not 0 <= coord < extent:
+                raise COORDINATE.error(f"{name}={coord} is outside an input of extent {extent}")
+        return coords
+
+    def table(self) -> NDArray[np.int64]:
+        """Every value in flat-index order, of shape `(size,)`, or `(size, outputs)` for several. At most 2**26 points.
+
+        >>> Layout({"i": [(2, 3), (2, 1)]}).table().tolist()
+        [0, 3, 1, 4]
+        """
+        from layoutalg.algebra import tables
+
+        return tables.table(self)
+
+    def grid(self) -> NDArray[np.int64]:
+        """The packed values as an array of the layout's shape: `a.grid()[i, j] == a.packed(i, j)`."""
+        from layoutalg.algebra import tables
+
+        return tables.grid(self)
+
+    def values(self) -> list[int]:
+        """The packed values in flat-index order, without NumPy. At most 2**22 points."""
+        if self.size > MAX_VALUES:
+            raise TOO_LARGE.error(f"values() lists at most {MAX_VALUES} points, and this layout has {self.size}")
+        values = sums(flat_digits(self), self.offset)
+        if not self.xor:
+            return values
+        mask = (1 << len(self.xor)) - 1
+        flips = {low: scramble(self.xor, low) ^ low for low in {value & mask for value in values}}
+        return [value ^ flips[value & mask] for value in values]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return NotImplemented
+        if self.inputs != other.inputs or self.outputs != other.outputs:
+            return False
+        if self.radices == other.radices and self.xor == other.xor:
+            if self.offset == other.offset and (
+                self.digits == other.digits or list(map(merge, self.digits)) == list(map(merge, other.digits))
+            ):
+                return True
+            if not self.xor:
+                return False
+        if self.shape != other.shape or hash(self) != hash(other):
+            return False
+        return bool((self.table() == other.table()).all())
+
+    def __hash__(self) -> int:
+        found = self._hash
+        if found is None:
+            # Equal layouts can be spelled differently, so only values may count.
+            last = self.size - 1
+            samples = [self(index) for index in (0, min(1, last), last * 5 // 13, last * 13 // 21, last)]
+            found = hash((self.inputs, self.shape, self.outputs, *samples))
+            object.__setattr__(self, "_hash", found)
+        return found
+
+    def __repr__(self) -> str:
+        parts = [repr({name: list(digits) for name, digits in zip(self.inputs, self.digits, strict=True)})]
+        if self.outputs != OFFSET:
+            parts.append(f"outputs={self.outputs}")
+        parts += [f"{name}={getattr(self, name)}" for name in ("radices", "offset", "xor") if getattr(self, name)]
+        return f"Layout({', '.join(parts)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        inputs = dict(zip(self.inputs, self.digits, strict=True))
+        return Layout, (inputs, self.outputs, self.radices, self.offset, self.xor)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"cannot set {name!r}: a Layout is immutable")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"cannot delete {name!r}: a Layout is immutable")
 
 
 def trusted(
     inputs: tuple[str, ...],
     digits: tuple[Digits, ...],
-    outputs: tuple[str, ...] = ("offset",),
+    outputs: tuple[str, ...] = OFFSET,
     radices: tuple[int, ...] = (),
     offset: int = 0,
     xor: tuple[int, ...] = (),
 ) -> Layout:
     """A layout from parts that are known to be well formed, without the constructor's checks."""
-    layout: Any = object.__new__(Layout)
+    layout: Any = _Parts()
     layout.inputs, layout.digits, layout.outputs = inputs, digits, outputs
     layout.radices, layout.offset, layout.xor = radices, offset, xor
+    layout._shape = layout._hash = None
+    layout.__class__ = Layout
     return layout  # type: ignore[no-any-return]
+
+
+def flat_digits(layout: Layout) -> Digits:
+    """The digits of the flat index."""
+    return sum(layout.digits, ())
+
+
+def unpack(value: int, radices: Sequence[int]) -> tuple[int, ...]:
+    """A packed value as one coordinate for each output."""
+    coords = []
+    for radix in reversed(radices):
+        value, coord = divmod(value, radix)
+        coords.append(coord)
+    return (value, *reversed(coords))
+
+
+def axis_names(names: Any, what: str) -> tuple[str, ...]:
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) and name for name in names):
+        raise MALFORMED.error(f"the names of the {what} must be a sequence of non-empty strings, not {names!r}")
+    if len(set(names)) != len(names):
+        raise MALFORMED.error(f"the names of the {what} repeat: {tuple(names)}")
+    return tuple(map(str, names))
+
+
+def _checked_digits(name: str, digits: Any) -> Digits:
+    try:
+        pairs = [(extent, stride) for extent, stride in digits]
+    except (TypeError, ValueError):
+        raise MALFORMED.error(f"input {name!r} must be a sequence of (extent, stride) pairs, not {digits!r}") from None
+    an_extent, a_stride = f"an extent of input {name!r}", f"a stride of input {name!r}"
+    return tuple((integer(extent, an_extent, 1), integer(stride, a_stride)) for extent, stride in pairs)
