@@ -1,0 +1,65 @@
+"""Everything of JAX's that is private or differs between versions. The rest of the backend imports JAX from here."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import jax
+import jax.experimental.mosaic.gpu as mgpu
+from jax._src import hardware_utils
+from jax._src.interpreters import mlir
+from jax._src.lib import mosaic_gpu_dialect
+from jax.experimental.mosaic.gpu import tcgen05, utils
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, func, gpu, llvm, memref, nvvm, scf, vector
+
+__all__ = ["arith", "func", "gpu", "ir", "jax", "llvm", "memref", "mgpu", "nvvm", "scf", "tcgen05", "utils", "vector"]
+
+Value: TypeAlias = Any  # an MLIR value
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbsentDevice(jax.sharding.AbstractDevice):  # type: ignore[misc]
+    compute_capability: str
+
+
+def _start_jax_quietly() -> None:
+    """With no GPU, JAX logs a traceback about the compiler's plugin as it starts, and then works as it should."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "xla_cuda" not in record.getMessage() or bool(hardware_utils.has_visible_nvidia_gpu())
+
+    logger = logging.getLogger("jax._src.xla_bridge")
+    logger.addFilter(is_news)
+    try:
+        jax.local_devices()
+    finally:
+        logger.removeFilter(is_news)
+
+
+@contextlib.contextmanager
+def mlir_context() -> Iterator[None]:
+    """A fresh context in this thread, with Mosaic GPU's dialects."""
+    with mlir.make_ir_context() as context, ir.Location.unknown():
+        mosaic_gpu_dialect.register_dialect(context)
+        yield
+
+
+@contextlib.contextmanager
+def tracing_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Makes this thread trace kernels for a compute capability. Left alone, JAX assumes 9.0 where it has no GPU."""
+    _start_jax_quietly()
+    name = "{}.{}".format(*capability)
+    device = _AbsentDevice(f"compute capability {name}", None, "cuda", name)  # type: ignore[call-arg, arg-type]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        yield
+
+
+def lower_for_cuda(function: Any, *shapes: Any) -> bytes:
+    """The StableHLO bytecode of `function`."""
+    lowered = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",))
+    return bytes(mlir.module_to_bytecode(lowered.compiler_ir()))
