@@ -59,7 +59,7 @@ def _convert_exactly(given: NDArray[Any], dtype: DType, what: str) -> NDArray[An
 
 
 def read_bits(memory: NDArray[np.uint8], bit_addresses: NDArray[Any], bits: int) -> NDArray[Any]:
-    """The `bits`-wide fields at `bit_addresses`, each aligned to its width (6-bit fields, to two bits)."""
+    """The `bits`-wide fields at `bit_addresses`, aligned to their width; those under a byte, to two bits."""
     if bits == 6:
         return sum(
             (read_bits(memory, bit_addresses + at, 2) << at for at in (2, 4)), read_bits(memory, bit_addresses, 2)
@@ -78,7 +78,7 @@ def write_bits(memory: NDArray[np.uint8], bit_addresses: NDArray[Any], bits: int
             write_bits(memory, bit_addresses + at, 2, (raw >> at) & 3)
     elif bits < 8:
         raw = np.broadcast_to(raw, bit_addresses.shape)
-        for shift in range(0, 8, bits):
+        for shift in range(0, 10 - bits, 2):
             chosen = (bit_addresses & 7) == shift
             places = bit_addresses[chosen] >> 3
             keep = 0xFF ^ (((1 << bits) - 1) << shift)

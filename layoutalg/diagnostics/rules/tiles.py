@@ -1,0 +1,46 @@
+"""Tiles and views that cannot be built."""
+
+from layoutalg.diagnostics.problems import Rule
+
+TILE_LAYOUT = Rule(
+    "tile-layout",
+    "layoutalg",
+    "a tile's layout must give a place to every element of its shape, in the axes of its memory",
+    failing='la.SmemTile((128, 48), "bf16", tiling=(8, 64))',
+    passing='la.SmemTile((128, 64), "bf16", tiling=(8, 64))',
+)
+TMEM_GEOMETRY = Rule(
+    "tmem-geometry",
+    "hardware",
+    "tensor memory has 128 lanes of 32-bit cells, and an element lies within one cell",
+    failing='la.TmemTile((128, 64), "f32", packing=2)',
+    passing='la.TmemTile((128, 64), "bf16", packing=2)',
+)
+TILE_INDEXED = Rule(
+    "tile-indexed",
+    "layoutalg",
+    "a view keeps every axis of its tile, so it takes slices and not integers",
+    failing='la.TmemTile((128, 64), "f32")[3]',
+    passing='la.TmemTile((128, 64), "f32")[3:4]',
+)
+BAD_SLICE = Rule(
+    "bad-slice",
+    "layoutalg",
+    "a view is a non-empty box inside its tile",
+    failing='la.TmemTile((128, 64), "f32")[:, 64:32]',
+    passing='la.TmemTile((128, 64), "f32")[:, 32:64]',
+)
+DYNAMIC_SLICE_RANGE = Rule(
+    "dynamic-slice-range",
+    "hardware",
+    "nothing checks an address at run time, so every start that a dynamic slice allows must keep it inside the tile",
+    failing='la.TmemTile((128, 128), "f32")[:, la.DynamicSlice("j", 64, multiple_of=64, max_start=128)]',
+    passing='la.TmemTile((128, 128), "f32")[:, la.DynamicSlice("j", 64, multiple_of=64, max_start=64)]',
+)
+VIEW_HAS_NO_LAYOUT = Rule(
+    "view-has-no-layout",
+    "layoutalg",
+    "a slice that cuts through a tile's blocks is its parent's layout and a box, and not a layout of its own",
+    failing='la.TmemTile((64, 8), "f32")[10:].layout',
+    passing='la.TmemTile((64, 8), "f32")[10:].parent.layout',
+)

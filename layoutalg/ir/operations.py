@@ -1,0 +1,200 @@
+"""What a user asks for. An operation is only well formed when built; whether it is legal is `check`'s question."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+import attrs
+
+from layoutalg.diagnostics.arguments import choose, flag, integer
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.tiles import Tile
+
+REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
+KINDS = ("f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4")
+
+
+def _one_of(names: tuple[str, ...], what: str, aliases: Mapping[str, str] | None = None) -> Callable[[Any], Any]:
+    choices = {name: name for name in names}
+    return lambda name: None if name is None else choose(name, choices, what, aliases)
+
+
+def _flag(what: str) -> Callable[[Any], bool]:
+    return lambda value: value if value is True or value is False else flag(value, what)
+
+
+def _cta_group(value: Any) -> int:
+    group = integer(value, "cta_group")
+    if group not in (1, 2):
+        raise BAD_ARGUMENT.error(f"cta_group is 1 or 2, not {group}")
+    return group
+
+
+class Operation:
+    """A `Copy`, an `Mma` or a `ReduceLoad`."""
+
+    __slots__ = ()
+
+    ROLES: ClassVar[tuple[str, ...]]
+    OPTIONAL: ClassVar[tuple[str, ...]] = ()
+
+    def __attrs_post_init__(self) -> None:
+        for role in self.ROLES:
+            tile = getattr(self, role)
+            if not isinstance(tile, Tile) and not (tile is None and role in self.OPTIONAL):
+                given = f"an array of shape {tile.shape}" if hasattr(tile, "shape") else repr(tile)
+                raise BAD_ARGUMENT.error(f"{type(self).__name__}'s {role} must be a tile, not {given}")
+
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        """The operands that were given, by the names of their arguments."""
+        return {role: tile for role in self.ROLES if (tile := getattr(self, role)) is not None}
+
+    @property
+    def reads(self) -> tuple[Tile, ...]:
+        return tuple(tile for role, tile in self.tiles.items() if role not in self._written() or self._accumulates())
+
+    @property
+    def writes(self) -> tuple[Tile, ...]:
+        return tuple(getattr(self, role) for role in self._written())
+
+    def _written(self) -> tuple[str, ...]:
+        return ("dst",)
+
+    def _accumulates(self) -> bool:
+        return False
+
+    def replace(self, **changes: Any) -> Self:
+        """This operation with some arguments changed."""
+        this: Any = self
+        if unknown := changes.keys() - attrs.fields_dict(this.__class__).keys():
+            raise BAD_ARGUMENT.error(f"{type(self).__name__} has no argument {min(unknown)!r}")
+        changed: Self = attrs.evolve(this, **changes)
+        return changed
+
+    def map_tiles(self, change: Callable[[Tile], Tile]) -> Self:
+        return self.replace(**{role: change(tile) for role, tile in self.tiles.items()})
+
+    def __repr__(self) -> str:
+        this: Any = self
+        arguments = [
+            repr(value) if field.default is attrs.NOTHING else f"{field.name}={value!r}"
+            for field in attrs.fields(this.__class__)
+            if (value := getattr(self, field.name)) != field.default
+        ]
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+
+@attrs.frozen(repr=False)
+class Copy(Operation):
+    """`dst[i] = src[i]`, or `dst[i] = reduce(dst[i], src[i])`, once for each logical element.
+
+    Shared memory to TMEM means `tcgen05.cp`, unless `via="registers"`. Every other copy goes through registers.
+    """
+
+    ROLES = ("src", "dst")
+
+    src: Tile
+    dst: Tile
+    reduce: str | None = attrs.field(default=None, converter=_one_of(REDUCTIONS, "reduction", {"sum": "add"}))
+    via: str | None = attrs.field(default=None, converter=_one_of(("registers",), "route"))
+
+    def _accumulates(self) -> bool:
+        return self.reduce is not None
+
+
+@attrs.frozen(repr=False)
+class ReduceLoad(Operation):
+    """`tcgen05.ld.red`: copies a TMEM matrix to the fragment `dst`, and each row's extreme to the fragment `rows`."""
+
+    ROLES = ("src", "dst", "rows")
+
+    src: Tile
+    dst: Tile
+    rows: Tile
+    reduce: str = attrs.field(
+        default="max", converter=lambda name: choose(name, {"min": "min", "max": "max"}, "row reduction")
+    )
+
+    def _written(self) -> tuple[str, ...]:
+        return ("dst", "rows")
+
+
+@attrs.frozen(repr=False)
+class Mma(Operation):
+    """`d (M, N) += a (M, K) @ b (K, N)`, or `=` without `accumulate`.
+
+    With `metadata`, `a` is sparse and stored as (M, K/2). A K-major `b` is the `.T` of an (N, K) tile. The scales are
+    (M, K/block) and (N, K/block). With `cta_group=2`, shapes are the pair's. `kind` is inferred from the types.
+    """
+
+    ROLES = ("d", "a", "b", "metadata", "a_scale", "b_scale")
+    OPTIONAL = ("metadata", "a_scale", "b_scale")
+
+    d: Tile
+    a: Tile
+    b: Tile
+    accumulate: bool = attrs.field(default=True, converter=_flag("accumulate"))
+    metadata: Tile | None = None
+    a_scale: Tile | None = None
+    b_scale: Tile | None = None
+    cta_group: int = attrs.field(default=1, converter=_cta_group)
+    kind: str | None = attrs.field(default=None, converter=_one_of(KINDS, "kind", {f"kind::{k}": k for k in KINDS}))
+    negate_a: bool = attrs.field(default=False, kw_only=True, converter=_flag("negate_a"))
+    negate_b: bool = attrs.field(default=False, kw_only=True, converter=_flag("negate_b"))
+    saturate: bool = attrs.field(default=False, kw_only=True, converter=_flag("saturate"))
+
+    def _written(self) -> tuple[str, ...]:
+        return ("d",)
+
+    def _accumulates(self) -> bool:
+        return self.accumulate
+
+
+def _operations(given: Iterable[Operation]) -> tuple[Operation, ...]:
+    if not isinstance(given, Iterable) or isinstance(given, str):
+        raise BAD_ARGUMENT.error(f"a Kernel takes a list of operations, not {given!r}")
+    operations = tuple(given)
+    for at, operation in enumerate(operations):
+        if not isinstance(operation, Operation):
+            raise BAD_ARGUMENT.error(f"entry {at} of a Kernel must be an operation, not {operation!r}")
+    if not operations:
+        raise BAD_ARGUMENT.error("a Kernel needs at least one operation")
+    return operations
+
+
+@attrs.frozen(repr=False)
+class Kernel:
+    """Operations in order, on one warpgroup a CTA. Tiles of one name are one buffer.
+
+    Memory is allocated, and waits, fences and barriers are placed, by the planner.
+    """
+
+    ops: tuple[Operation, ...] = attrs.field(converter=_operations)
+
+    @classmethod
+    def around(cls, op: Operation | Kernel) -> Kernel:
+        """A whole kernel for one operation, which is how it is compiled and tested.
+
+        Unnamed tiles take their argument's name. An operand `x` that is not in global memory is filled from a
+        row-major global tile `x_in` where its old value matters, and is saved whole to `x_out` if it is written.
+        """
+        from layoutalg.ir.naming import harness
+
+        if not isinstance(op, Operation | Kernel):
+            raise BAD_ARGUMENT.error(f"expected an operation or a Kernel, not {op!r}")
+        return op if isinstance(op, Kernel) else cls(harness(op))
+
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        """The whole tile behind each name, in order of first use."""
+        found: dict[str, Tile] = {}
+        for op in self.ops:
+            for tile in op.tiles.values():
+                if tile.name is not None and tile.name not in found:
+                    found[tile.name] = tile.parent
+        return found
+
+    def __repr__(self) -> str:
+        return f"Kernel({list(self.ops)})"

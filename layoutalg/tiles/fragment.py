@@ -1,0 +1,141 @@
+"""Tiles in the registers of a warpgroup."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.dtypes import DType, dtype_of
+from layoutalg.hardware.memory import LANES, WARPS, WORD_BITS
+from layoutalg.tiles.named import named
+from layoutalg.tiles.registers import RegisterLayout, Splat
+from layoutalg.tiles.tile import Recipe, Storage, Tile, axis_names, is_whole, shapes_of
+from layoutalg.tiles.views import buffer_name
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+INPUTS = ("slot", "lane", "warp")
+
+
+class Fragment(Tile):
+    """A tile in registers. `layout` is a register layout, its name, JAX's, or a `Layout` from slot, lane and warp.
+
+    A splat may have a constant `value`; otherwise, like any fragment, it holds what is copied to it.
+
+    >>> Fragment((64, 8), "f32", "WGMMA").coords()[5].tolist()
+    [[1, 2], [1, 3], [9, 2], [9, 3]]
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: Any,
+        layout: Any,
+        *,
+        value: Any = None,
+        cta_split: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        shape, local, cta_split = shapes_of(shape, cta_split)
+        element = dtype_of(dtype)
+        if isinstance(layout, str):
+            layout = named(layout)
+        elif not isinstance(layout, Layout | RegisterLayout):
+            layout = from_foreign(layout)
+        bound = _checked(layout, local) if isinstance(layout, Layout) else layout.bind(local)
+        splat = isinstance(layout, Splat)
+        if value is not None and not splat:
+            raise BAD_ARGUMENT.error(f"only a splat has a constant value, and the layout is {layout!r}")
+        bits, value = (None, None) if value is None else _constant(value, element)
+        arguments = {
+            "shape": shape,
+            "dtype": element.name,
+            "layout": layout,
+            "value": value,
+            "cta_split": cta_split,
+            "name": name,
+        }
+        storage = Storage("registers", shape, element, bound, buffer_name(name), cta_split, splat=splat, value=bits)
+        self._fill(storage, Recipe(Fragment, "Fragment", arguments))
+
+    @property
+    def layout(self) -> Layout:
+        """Which element each slot of each thread holds, in one CTA. A slice has none: see `parent` and `box`."""
+        whole = self.storage.layout
+        if not is_whole(self):
+            raise VIEW_HAS_NO_LAYOUT.error("only some slots hold a slice of a fragment; use .parent.layout and .box")
+        if list(self.spans) == sorted(self.spans):
+            return whole
+        from layoutalg.tiles import tables
+
+        return tables.transposed_fragment_layout(self)
+
+    @property
+    def slots(self) -> int:
+        """How many elements of the whole fragment each thread keeps. A splat keeps one."""
+        return 1 if self.storage.splat else self.storage.layout.shape[0]
+
+    @property
+    def registers(self) -> int:
+        """How many 32-bit registers of each thread the whole fragment takes."""
+        return -(-self.slots * self.storage.element.register_bits // WORD_BITS)
+
+    def coords(self) -> NDArray[np.int64]:
+        """The element in each slot, as an array [thread, slot, axis]. Slots outside a slice hold -1."""
+        from layoutalg.tiles import tables
+
+        return tables.fragment_coords(self)
+
+    def owners(self, *coordinates: int) -> list[tuple[int, int]]:
+        """Each (thread, slot) that holds the element at `coordinates`.
+
+        >>> Fragment((64, 8), "f32", "WGMMA").owners(9, 3)
+        [(5, 3)]
+        """
+        from layoutalg.tiles import tables
+
+        return tables.fragment_owners(self, coordinates)
+
+
+def from_foreign(layout: Any) -> Any:
+    """Our form of a JAX layout."""
+    if not type(layout).__module__.startswith("jax"):
+        raise BAD_ARGUMENT.error(f"{layout!r} is not a layout, the name of one, or a JAX layout")
+    from layoutalg.interop import from_jax
+
+    return from_jax(layout)
+
+
+def _constant(value: Any, element: DType) -> tuple[int, int | float]:
+    from layoutalg.hardware.bits import from_raw, to_raw
+
+    raw = to_raw(value, element, "the splat's value")
+    if raw.ndim:
+        raise BAD_ARGUMENT.error(f"a splat's value is one number, not an array of shape {raw.shape}")
+    number = from_raw(raw, element)
+    return int(raw), float(number) if element.category == "float" else int(number)
+
+
+def _checked(layout: Layout, shape: tuple[int, ...]) -> Layout:
+    extents = dict(zip(layout.inputs, layout.shape, strict=True))
+    if set(extents) != set(INPUTS) or (extents["lane"], extents["warp"]) != (LANES, WARPS):
+        raise TILE_LAYOUT.error(f"a fragment's layout has inputs slot, lane (32) and warp (4), not {extents}")
+    if len(layout.outputs) != len(shape) or layout.radices != shape[1:]:
+        raise TILE_LAYOUT.error(
+            f"a layout with outputs {layout.outputs} and radices {layout.radices} does not index the shape {shape}"
+        )
+    digits = tuple(layout.digits[layout.inputs.index(name)] for name in INPUTS)
+    ordered = trusted(INPUTS, digits, axis_names(len(shape)), layout.radices, layout.offset, layout.xor)
+    held, size = set(ordered.values()), prod(shape)
+    if len(held) != size or min(held) != 0 or max(held) != size - 1:
+        raise TILE_LAYOUT.error(
+            f"the layout holds {len(held)} elements, numbered {min(held)} to {max(held)}, but {shape} has {size}"
+        )
+    return ordered

@@ -1,0 +1,317 @@
+"""What every tile has: a buffer with a layout, and a box of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+from layoutalg.algebra.digits import restrict
+from layoutalg.algebra.layout import Digits, Layout, trusted
+from layoutalg.diagnostics import Fix
+from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.rules.tiles import (
+    BAD_SLICE,
+    DYNAMIC_SLICE_RANGE,
+    TILE_INDEXED,
+    TILE_LAYOUT,
+    VIEW_HAS_NO_LAYOUT,
+)
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.dtypes import DType
+from layoutalg.hardware.memory import Swizzle
+from layoutalg.tiles.views import DynamicSlice, Span, narrow, one_index_per_axis, subscript
+
+Memory = Literal["registers", "shared", "global", "multimem", "tmem"]
+TileT = TypeVar("TileT", bound="Tile")
+
+
+class Storage(NamedTuple):
+    """The buffer behind a tile and all its views.
+
+    `layout` is that of one CTA's part. In a memory it may cover more than `shape`; the rest is padding.
+    """
+
+    memory: Memory
+    shape: tuple[int, ...]
+    element: DType
+    layout: Layout
+    name: str | None
+    cta_split: int | None = None
+    padded: bool = False  # a 4- or 6-bit element takes a byte: on its own in TMEM, in runs of 16 elsewhere
+    swizzle: Swizzle | None = None  # in shared memory, the hardware swizzle that `layout.xor` is, if it is one
+    byte_offset: int | None = None
+    splat: bool = False
+    value: int | None = None  # a constant splat's bits
+
+
+class Recipe(NamedTuple):
+    """The call that made a tile, for `repr` and `replace`. `spelling` is the function's name under `layoutalg`."""
+
+    function: Callable[..., Any]
+    spelling: str
+    arguments: dict[str, Any]
+
+
+class Tile:
+    """A logical shape, a dtype and a layout in one memory; or a view of one. Tiles are immutable values."""
+
+    __slots__ = ("recipe", "shape", "spans", "storage")
+
+    storage: Storage
+    recipe: Recipe
+    spans: tuple[Span, ...]
+    shape: tuple[int, ...]
+
+    def _fill(self, storage: Storage, recipe: Recipe, spans: tuple[Span, ...] | None = None) -> None:
+        assign = object.__setattr__
+        assign(self, "storage", storage)
+        assign(self, "recipe", recipe)
+        assign(self, "shape", storage.shape if spans is None else tuple([span.size for span in spans]))
+        assign(self, "spans", spans or tuple([Span(axis, 0, size) for axis, size in enumerate(storage.shape)]))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("a tile is immutable; use replace()")
+
+    @property
+    def dtype(self) -> str:
+        return self.storage.element.name
+
+    @property
+    def name(self) -> str | None:
+        return self.storage.name
+
+    @property
+    def memory(self) -> Memory:
+        return self.storage.memory
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def cta_split(self) -> int | None:
+        """The axis of this view whose halves lie in the two CTAs of a pair."""
+        split = self.storage.cta_split
+        return None if split is None else [span.axis for span in self.spans].index(split)
+
+    @property
+    def parent(self) -> Self:
+        """The whole tile that this is a view of."""
+        return rebuild(type(self), self.storage, self.recipe, None)
+
+    @property
+    def box(self) -> tuple[tuple[int, int], ...]:
+        """The start and stop of this view on each axis of `parent`, with run-time starts at 0."""
+        return tuple((span.start, span.start + span.size) for span in sorted(self.spans))
+
+    @property
+    def layout(self) -> Layout:
+        """Where the elements are, in one CTA. A view that has no layout of its own raises: see `parent` and `box`."""
+        whole = self.storage.layout
+        offset, digits = whole.offset, []
+        for span in local_spans(self):
+            part = None if span.dynamic else restrict(whole.digits[span.axis], span.start, span.size)
+            if part is None:
+                raise VIEW_HAS_NO_LAYOUT.error(
+                    f"elements {span.start}:{span.reach} of axis {span.axis} do not step regularly, or move at run "
+                    "time; use .parent.layout and .box"
+                )
+            offset += part[0]
+            digits.append(part[1])
+        digits += whole.digits[len(digits) :]
+        return trusted(whole.inputs, tuple(digits), whole.outputs, whole.radices, offset, whole.xor)
+
+    @property
+    def T(self) -> Self:
+        return rebuild(type(self), self.storage, self.recipe, self.spans[::-1])
+
+    def transpose(self, *axes: int) -> Self:
+        """The view whose axis `i` is axis `axes[i]` of this one."""
+        order = integers(axes, "the axes")
+        if sorted(order) != list(range(len(self.spans))):
+            raise BAD_ARGUMENT.error(f"{order} is not an order of the axes of a tile of shape {self.shape}")
+        return rebuild(type(self), self.storage, self.recipe, tuple(self.spans[axis] for axis in order))
+
+    def replace(self, **changes: Any) -> Self:
+        """The same view, of a tile that was built with these arguments changed."""
+        if unknown := changes.keys() - self.recipe.arguments.keys():
+            known = ", ".join(self.recipe.arguments)
+            raise BAD_ARGUMENT.error(f"{self.recipe.spelling} has no argument {min(unknown)!r}; it has {known}")
+        changed: Self = self.recipe.function(**self.recipe.arguments | changes)
+        return view_like(self, changed)
+
+    def __getitem__(self, key: Any) -> Self:
+        indices = one_index_per_axis(key, len(self.spans))
+        if any(hasattr(index, "__index__") for index in indices):
+            self._refuse_integers(indices)
+        spans = []
+        for axis, (span, index) in enumerate(zip(self.spans, indices, strict=True)):
+            part = self._moving(span, index) if isinstance(index, DynamicSlice) else narrow(span, index, axis)
+            if part != span and span.axis == self.storage.cta_split:
+                raise BAD_SLICE.error(f"axis {axis} is split between two CTAs, so it cannot be sliced")
+            spans.append(part)
+        return rebuild(type(self), self.storage, self.recipe, tuple(spans))
+
+    def _refuse_integers(self, indices: list[Any]) -> None:
+        slices = list(indices)
+        for axis, index in enumerate(indices):
+            if hasattr(index, "__index__"):
+                at, extent = integer(index, "an index"), self.shape[axis]
+                if not -extent <= at < extent:
+                    raise BAD_SLICE.error(f"index {at} is out of range for axis {axis}, of extent {extent}")
+                slices[axis] = slice(at % extent, at % extent + 1)
+        view = self[tuple(slices)]
+        while slices[-1] == slice(None):
+            slices.pop()
+        spelt = ", ".join(
+            ":".join("" if end is None else str(end) for end in (s.start, s.stop)) if isinstance(s, slice) else repr(s)
+            for s in slices
+        )
+        message = f"a tile can be sliced but not indexed with an integer; write tile[{spelt}]"
+        raise TILE_INDEXED.error(message, lambda: [Fix(f"use tile[{spelt}]", view)])
+
+    def _moving(self, span: Span, index: DynamicSlice) -> Span:
+        if self.memory == "registers":
+            raise BAD_SLICE.error("registers cannot be addressed at run time, so a fragment takes no dynamic slice")
+        if span.dynamic:
+            raise BAD_SLICE.error(f"this axis already starts at {span.dynamic.name!r}; it takes one dynamic start")
+        if index.max_start + index.size > span.size:
+            room = span.size - index.size
+            bounded = DynamicSlice(index.name, index.size, index.multiple_of, max(room, 0))
+            key = tuple(bounded if other is span else slice(None) for other in self.spans)
+            raise DYNAMIC_SLICE_RANGE.error(
+                f"{index.name!r} can reach {index.max_start}, and {index.size} elements from there end at "
+                f"{index.max_start + index.size}, past the extent {span.size}",
+                lambda: [Fix(f"bound it by max_start={bounded.max_start}", self[key])] if room >= 0 else [],
+            )
+        return Span(span.axis, span.start, index.size, index)
+
+    def _key(self) -> tuple[Any, ...]:
+        # A later static slice changes a span's size but not its DynamicSlice's, so that size does not count.
+        return self.storage, *((*s[:3], s.dynamic and s.dynamic._replace(size=0)) for s in self.spans)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tile) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild, (type(self), self.storage, self.recipe, self.spans)
+
+    def __repr__(self) -> str:
+        import inspect  # slow to import, and needed only here
+
+        parameters = inspect.signature(self.recipe.function).parameters
+        arguments = [
+            repr(value) if name in ("shape", "dtype", "memory") and at < 2 else f"{name}={value!r}"
+            for at, (name, value) in enumerate(self.recipe.arguments.items())
+            if value is not parameters[name].default
+        ]
+        return f"{self.recipe.spelling}({', '.join(arguments)}){subscript(self.spans, self.storage.shape)}"
+
+    def _repr_svg_(self) -> str:
+        from layoutalg.viz import svg
+
+        return svg(self)
+
+
+def rebuild(kind: type[TileT], storage: Storage, recipe: Recipe, spans: tuple[Span, ...] | None) -> TileT:
+    tile = object.__new__(kind)
+    tile._fill(storage, recipe, spans)
+    return tile
+
+
+def made_by(tile: TileT, function: Callable[..., Any], spelling: str, **arguments: Any) -> TileT:
+    """`tile`, recorded as the result of `function(**arguments)`, so that it prints and is replaced as such."""
+    return rebuild(type(tile), tile.storage, Recipe(function, spelling, arguments), tile.spans)
+
+
+def view_like(view: Tile, whole: TileT) -> TileT:
+    """The view of `whole` that `view` is of its own parent. An axis that was taken whole stays whole."""
+    if len(whole.shape) != len(view.shape):
+        raise BAD_SLICE.error(f"a view of shape {view.shape} cannot be taken of a tile of shape {whole.shape}")
+    spans = []
+    for span in view.spans:
+        extent = whole.shape[span.axis]
+        if span.size == view.storage.shape[span.axis] and not span.dynamic:
+            span = Span(span.axis, 0, extent)
+        elif span.reach > extent or span.axis == whole.storage.cta_split:
+            raise BAD_SLICE.error(f"elements {span.start}:{span.reach} of axis {span.axis} do not fit {whole!r}")
+        spans.append(span)
+    return rebuild(type(whole), whole.storage, whole.recipe, tuple(spans))
+
+
+def renamed(tile: TileT, name: str) -> TileT:
+    recipe = tile.recipe._replace(arguments=tile.recipe.arguments | {"name": name})
+    return rebuild(type(tile), tile.storage._replace(name=name), recipe, tile.spans)
+
+
+def pinned(tile: TileT, starts: dict[str, int]) -> TileT:
+    """The static view that `tile` is when its run-time starts have these values. A missing one is 0."""
+    spans = (Span(s.axis, s.start + starts.get(s.dynamic.name, 0), s.size) if s.dynamic else s for s in tile.spans)
+    return rebuild(type(tile), tile.storage, tile.recipe, tuple(spans))
+
+
+def local_spans(tile: Tile) -> tuple[Span, ...]:
+    """The part of `tile` that one CTA holds."""
+    split = tile.storage.cta_split
+    if split is None:
+        return tile.spans
+    return tuple([Span(split, 0, span.size // 2) if span.axis == split else span for span in tile.spans])
+
+
+def is_whole(tile: Tile) -> bool:
+    return all(span.size == tile.storage.shape[span.axis] for span in tile.spans)
+
+
+def label(tile: Tile, role: str) -> str:
+    """How a message names `tile`."""
+    return role if tile.name is None else f'"{tile.name}"'
+
+
+def axis_names(rank: int) -> tuple[str, ...]:
+    return ("d0", "d1") if rank == 2 else tuple(f"d{axis}" for axis in range(rank))
+
+
+def shapes_of(shape: Any, cta_split: Any) -> tuple[tuple[int, ...], tuple[int, ...], int | None]:
+    """A constructor's checked shape, the shape of one CTA's part, and the split axis."""
+    whole = integers(shape, "the shape", 1)
+    if not whole:
+        raise BAD_ARGUMENT.error("a tile needs at least one axis; a scalar has shape (1,)")
+    if cta_split is None:
+        return whole, whole, None
+    split = integer(cta_split, "cta_split")
+    if not -len(whole) <= split < len(whole) or whole[split] % 2:
+        raise BAD_ARGUMENT.error(f"cta_split={split} must name an axis of {whole} with an even extent")
+    split %= len(whole)
+    return whole, (*whole[:split], whole[split] // 2, *whole[split + 1 :]), split
+
+
+def over_axes(layout: Layout, shape: tuple[int, ...], optional: tuple[str, ...] = ()) -> Layout:
+    """A user's memory layout with its inputs named d0, d1, ..., once it is seen to cover `shape`."""
+    names = axis_names(len(shape))
+    digits: dict[str, Digits] = dict(zip(layout.inputs, layout.digits, strict=True))
+    extra = tuple(name for name in optional if name in digits)
+    given = [name for name in layout.inputs if name not in extra]
+    ordered = tuple(digits[name] for name in (*(names if set(given) == set(names) else given), *extra))
+    named = trusted((*names, *extra), ordered, layout.outputs, layout.radices, layout.offset, layout.xor)
+    if len(given) != len(shape) or any(have < need for have, need in zip(named.shape, shape, strict=False)):
+        raise TILE_LAYOUT.error(
+            f"a layout with inputs {layout.inputs} of extents {layout.shape} does not cover {shape}"
+        )
+    if layout.offset + sum(min(0, (extent - 1) * stride) for axis in ordered for extent, stride in axis) < 0:
+        raise TILE_LAYOUT.error(f"{layout!r} puts elements before the start of the tile")
+    return named
+
+
+def upper_bound(layout: Layout) -> int:
+    """No packed value of `layout` exceeds this. It is exact where there is no swizzle."""
+    top = layout.offset + sum(
+        [(extent - 1) * stride for axis in layout.digits for extent, stride in axis if stride > 0]
+    )
+    changed = 0
+    for bit, image in enumerate(layout.xor[: top.bit_length()]):
+        changed |= image ^ (1 << bit)
+    return top | ((1 << changed.bit_length()) - 1)
