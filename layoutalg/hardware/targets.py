@@ -1,0 +1,83 @@
+"""What each PTX target can do."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from layoutalg.diagnostics.arguments import choose, fold
+from layoutalg.diagnostics.rules.targets import TARGET_NOT_BUILT
+
+
+class Target(NamedTuple):
+    """A PTX target. A name that ends in "a" is one chip; one that ends in "f" runs on that chip's whole family."""
+
+    name: str
+    ptx_version: tuple[int, int]  # the oldest that spells all that is emitted for it
+    shared_bytes: int  # the most that one CTA can ask for
+    tcgen05: bool = False
+    byte_matrices: bool = False  # 8-bit ldmatrix and stmatrix, and 8-bit multimem
+    load_reduce: bool = False  # tcgen05.ld.red
+    integer_mma: bool = False  # kind i8
+    sparse_mxf4: bool = False  # the sparse forms of kinds mxf4 and mxf4nvf4
+    k96: bool = False  # K=96 for the mxf4 kinds, and the absolute leading address that serves it
+
+    @property
+    def compute_capability(self) -> tuple[int, int]:
+        return divmod(int(self.name[3:].rstrip("af")), 10)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_LARGE, _SMALL = 227 * 1024, 99 * 1024
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_90", (7, 8), _LARGE),
+        Target("sm_90a", (8, 0), _LARGE),
+        Target("sm_100", (8, 6), _LARGE),
+        Target("sm_100a", (8, 8), _LARGE, tcgen05=True, byte_matrices=True, integer_mma=True, sparse_mxf4=True),
+        Target("sm_100f", (8, 8), _LARGE, tcgen05=True, byte_matrices=True),
+        Target("sm_103", (8, 8), _LARGE),
+        Target("sm_103a", (8, 8), _LARGE, True, byte_matrices=True, load_reduce=True, sparse_mxf4=True, k96=True),
+        Target("sm_103f", (8, 8), _LARGE, tcgen05=True, byte_matrices=True, load_reduce=True),
+        Target("sm_110", (9, 0), _LARGE),
+        Target("sm_110a", (9, 0), _LARGE, True, True, load_reduce=True, integer_mma=True, sparse_mxf4=True),
+        Target("sm_110f", (9, 0), _LARGE, tcgen05=True, byte_matrices=True, load_reduce=True),
+        Target("sm_120", (8, 7), _SMALL),
+        Target("sm_120a", (8, 7), _SMALL, byte_matrices=True),
+        Target("sm_120f", (8, 8), _SMALL, byte_matrices=True),
+    )
+}
+
+_ALIASES = {
+    **{f"{prefix}{name[3:]}": name for name in TARGETS for prefix in ("", "compute_")},
+    **{f"sm_101{suffix}": f"sm_110{suffix}" for suffix in ("", "a", "f")},  # its name before CUDA 13
+    **dict.fromkeys(("H100", "H200", "GH200", "Hopper"), "sm_90a"),
+    **dict.fromkeys(("B100", "B200", "GB200", "Blackwell"), "sm_100a"),
+    **dict.fromkeys(("B300", "GB300"), "sm_103a"),
+}
+
+
+def target_of(name: Any) -> Target:
+    """The target that a name stands for, as nvcc, JAX or a price list spells it.
+
+    >>> target_of("SM100A").name, target_of("10.3a").name, target_of("B200").name
+    ('sm_100a', 'sm_103a', 'sm_100a')
+    """
+    if isinstance(name, Target):
+        return name
+    if isinstance(name, str) and name not in TARGETS and re.fullmatch(r"(sm|compute)?107[af]?", fold(name)):
+        raise TARGET_NOT_BUILT.error(f"{name} is not built; tcgen05 is planned for {targets_with('tcgen05')}")
+    return choose(name, TARGETS, "target", _ALIASES)
+
+
+def targets_with(feature: str) -> str:
+    """The names of the targets on which this field of `Target` is true, for a message.
+
+    >>> targets_with("integer_mma")
+    'sm_100a, sm_110a'
+    """
+    return ", ".join(name for name, target in TARGETS.items() if getattr(target, feature))
