@@ -13,6 +13,7 @@ from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, TMEM_GEOMETRY
 from layoutalg.hardware.dtypes import DType, dtype_of
 from layoutalg.hardware.memory import LANES, TMEM_AXES, TMEM_RADICES, WORD_BITS
 from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE
+from layoutalg.hardware.scales import scales_in_tmem
 from layoutalg.tiles.registers import Tiled
 from layoutalg.tiles.tile import axis_names
 
@@ -41,17 +42,7 @@ def _data_path(rows: Digits, fold: Digits = (), copies: Digits = ()) -> _Arrange
 
 
 def _scales(fold: bool) -> _Arrange:
-    """A cell holds four scales of one row; 32 rows take a column, and are repeated in other quarters."""
-
-    def arrange(shape: tuple[int, ...], cell: Digit) -> Layout:
-        if fold and shape[0] % 64:
-            raise TILE_LAYOUT.error(f"{shape[0]} rows of scales do not fold into two halves of whole 32-row blocks")
-        width = shape[0] // 64 if fold else -(-shape[0] // 128) * 4
-        rows = ((LANES, LANE), (width, WORD_BITS), (1 + fold, 64 * LANE))
-        groups = (-(-shape[1] // cell[0]), -(-width // 4) * 4 * WORD_BITS)
-        return _layout(rows, (cell, groups), ((2 if fold else 4, LANES * LANE),))
-
-    return arrange
+    return lambda shape, cell: scales_in_tmem(shape[0], shape[1], fold, cell)
 
 
 _ALL_LANES = _data_path(((128, LANE),))

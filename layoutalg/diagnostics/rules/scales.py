@@ -1,0 +1,25 @@
+"""Block scale factors."""
+
+from layoutalg.diagnostics.problems import Rule
+
+SCALES_DTYPE = Rule(
+    "scales-dtype",
+    "hardware",
+    "a scale factor is one unsigned byte: ue8m0 for the MX formats, or ue4m3 for NVFP4",
+    failing='la.scales.scale_tile("tmem", rows=128, k=256, block=32, dtype="f16")',
+    passing='la.scales.scale_tile("tmem", rows=128, k=256, block=32, dtype="ue8m0")',
+)
+SCALES_SHAPE = Rule(
+    "scales-shape",
+    "hardware",
+    "one scale covers a whole block of 16, 32 or 64 elements along K, and scales are stored by 128 rows and 4 blocks",
+    failing='la.scales.scale_tile("tmem", rows=128, k=200, block=32)',
+    passing='la.scales.scale_tile("tmem", rows=128, k=224, block=32)',
+)
+SCALES_FOLD = Rule(
+    "scales-fold",
+    "unconfirmed",
+    "with 64 rows in each CTA of a pair, no source says where B's scales lie unless N is a multiple of 64",
+    failing='la.scales.scale_tile("tmem", rows=96, k=256, folded=True)',
+    passing='la.scales.scale_tile("tmem", rows=128, k=256, folded=True)',
+)

@@ -1,0 +1,54 @@
+"""Tiles that are grids of the blocks that `tcgen05.cp` moves: what metadata and scale tiles have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from layoutalg.algebra.layout import Layout
+from layoutalg.diagnostics.arguments import choose, integer
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.tiles.linear import GmemTile, SmemTile
+from layoutalg.tiles.tile import shapes_of
+
+_MEMORIES = {name: name for name in ("smem", "gmem", "tmem")}
+_ALIASES = {"shared": "smem", "global": "gmem", "tensor": "tmem"}
+
+
+def memory_named(memory: Any, **given: Any) -> str:
+    """The name of `memory`, once it is seen to have a use for each optional argument that was `given`."""
+    name = choose(memory, _MEMORIES, "memory", _ALIASES)
+    for argument, value in given.items():
+        if value is not None and (name == "tmem" or (name, argument) == ("gmem", "byte_offset")):
+            raise BAD_ARGUMENT.error(f"{argument}={value!r} has no meaning in {name}")
+    return name
+
+
+def rows_of_one_cta(shape: tuple[int, ...], cta_split: Any) -> tuple[int, int | None]:
+    """One CTA's share of the rows, and the checked `cta_split`."""
+    _, local, split = shapes_of(shape, cta_split)
+    if split:
+        raise BAD_ARGUMENT.error(f"only the rows can be divided between two CTAs: cta_split is 0 or None, not {split}")
+    return local[0], split
+
+
+def optional_stride(value: Any, what: str) -> int | None:
+    return None if value is None else integer(value, what, 0)
+
+
+def block_strides(
+    size: int, grid: tuple[int, int], row_stride: int | None, k_stride: int | None, rows_fastest: bool = False
+) -> tuple[int, int]:
+    """The distances between blocks of `size` elements. Those not given leave no gaps."""
+    if rows_fastest:
+        row_stride = size if row_stride is None else row_stride
+        return row_stride, grid[0] * row_stride if k_stride is None else k_stride
+    k_stride = size if k_stride is None else k_stride
+    return grid[1] * k_stride if row_stride is None else row_stride, k_stride
+
+
+def linear_tile(
+    memory: str, shape: tuple[int, ...], dtype: str, layout: Layout, byte_offset: Any, split: int | None, name: Any
+) -> SmemTile | GmemTile:
+    if memory == "gmem":
+        return GmemTile(shape, dtype, layout=layout, name=name)
+    return SmemTile(shape, dtype, layout=layout, byte_offset=byte_offset, cta_split=split, name=name)
