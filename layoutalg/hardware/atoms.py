@@ -39,6 +39,10 @@ class Atom(NamedTuple):
         return extent_of(self.columns)
 
     @property
+    def row_elements(self) -> int:
+        return extent_of(self.columns + self.fields)
+
+    @property
     def size(self) -> int:
         """The room that a block takes, in elements."""
         return self.lines * LINE // self.element_bits

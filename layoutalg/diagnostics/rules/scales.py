@@ -23,3 +23,10 @@ SCALES_FOLD = Rule(
     failing='la.scales.scale_tile("tmem", rows=96, k=256, folded=True)',
     passing='la.scales.scale_tile("tmem", rows=128, k=256, folded=True)',
 )
+SCALES_VALUE = Rule(
+    "scales-value",
+    "hardware",
+    "a scale has no sign, and a block with an infinity or a NaN has no finite scale",
+    failing='la.scales.format_scales(np.full((128, 4), -1.0), "ue4m3")',
+    passing='la.scales.format_scales(np.full((128, 4), 1.0), "ue4m3")',
+)

@@ -1,0 +1,138 @@
+"""Metadata to the order in which `tcgen05.cp` takes it to TMEM, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from layoutalg.diagnostics.arguments import flag, integers
+from layoutalg.diagnostics.rules.sparse import SPARSE_CODE, SPARSE_SHAPE
+from layoutalg.hardware.atoms import Atom
+from layoutalg.hardware.metadata import ATOM_ROWS, metadata_atom, sparsity_of
+from layoutalg.sparse.codes import EMPTY_GROUP, check_codes, check_integers, check_shape, fields_of, metadata_of
+from layoutalg.sparse.tiles import atom_rows_of, order_named
+from layoutalg.tiles.blocked_arrays import fill_blocks, logical_view, read_blocks, traced_blocks
+from layoutalg.tiles.host import is_traced
+
+_BLOCK = (128, 64)
+
+
+def format_metadata(
+    meta: ArrayLike,
+    a_dtype: Any,
+    validate: bool = True,
+    *,
+    kind: str | None = None,
+    order: str = "jax",
+    pad: bool = False,
+    atom_rows: int = ATOM_ROWS,
+) -> NDArray[Any]:
+    """`meta` (..., M, groups, 2) as uint8 (..., M/128, groups/32, 128, 64), one field a byte.
+
+    Field `[m, g, i]` lands at the flat index that the layout of `metadata_tile("gmem", ...)` gives it. With
+    `order="cutlass"` the two axes of blocks change places. `atom_rows=64` is for MMAs with 64 rows in each CTA.
+    With `pad`, the code (0, 1) fills M and the groups up to whole blocks.
+
+    Under `jax.jit` it gives uint2. The values are not known there, so only shape and dtype are checked: call
+    `validate_metadata` outside.
+
+    >>> format_metadata(np.tile([1, 3], (256, 32, 1)), "tf32", validate=False).shape
+    (2, 1, 128, 64)
+    """
+    sparsity, cutlass = sparsity_of(a_dtype, kind), order_named(order) == "cutlass"
+    atom, validate = metadata_atom(sparsity, atom_rows_of(atom_rows)), flag(validate, "validate")
+    if is_traced(meta):
+        return _swapped(_format_traced(meta, atom, pad), cutlass)
+    fields = metadata_of(meta)
+    grid = _grid(fields, atom, pad)
+    if validate:
+        check_codes(fields, sparsity)
+    else:
+        _check_fits_bytes(fields)
+    allocate = np.empty if atom.height == ATOM_ROWS else np.zeros
+    tiled = allocate((*fields.shape[:-3], *(grid[::-1] if cutlass else grid), *_BLOCK), np.uint8)
+    fill_blocks(_swapped(tiled, cutlass), fields, atom, EMPTY_GROUP)
+    return tiled
+
+
+def unformat_metadata(
+    tiled: ArrayLike,
+    a_dtype: Any,
+    *,
+    kind: str | None = None,
+    order: str = "jax",
+    shape: tuple[int, ...] | None = None,
+    atom_rows: int = ATOM_ROWS,
+) -> NDArray[Any]:
+    """The inverse of `format_metadata`. `shape` is the (M, groups) or (M, groups, 2) from before any padding.
+
+    It does not judge the codes, so it can read anyone's output.
+
+    >>> tiled = format_metadata([[[1, 3]]], "bf16", pad=True)
+    >>> unformat_metadata(tiled, "bf16", shape=(1, 1)).tolist()
+    [[[1, 3]]]
+    """
+    atom = metadata_atom(sparsity_of(a_dtype, kind), atom_rows_of(atom_rows))
+    blocks: Any = tiled if is_traced(tiled) else fields_of(tiled, "the formatted metadata")
+    if blocks.ndim < 4 or blocks.shape[-2:] != _BLOCK:
+        hint = "; la.sparse.unpack gives one field a byte" if blocks.shape[-2:] == (128, 16) else ""
+        raise SPARSE_SHAPE.error(
+            f"formatted metadata has the shape (..., blocks, blocks, 128, 64), not {blocks.shape}{hint}"
+        )
+    blocks = _swapped(blocks, order_named(order) == "cutlass")
+    batch, whole = blocks.shape[:-4], (blocks.shape[-4] * atom.height, blocks.shape[-3] * atom.width)
+    rows, groups = whole if shape is None else _unpadded(shape, whole, batch)
+    if is_traced(blocks):
+        traced: NDArray[Any] = logical_view(blocks, atom).reshape(*batch, *whole, 2)[..., :rows, :groups, :]
+        return traced
+    _check_fits_bytes(blocks)
+    meta = np.empty((*batch, rows, groups, 2), np.uint8)
+    read_blocks(meta, blocks, atom)
+    return meta
+
+
+def _swapped(blocks: Any, swap: bool) -> NDArray[Any]:
+    swapped: NDArray[Any] = blocks.swapaxes(-4, -3) if swap else blocks
+    return swapped
+
+
+def _grid(meta: Any, atom: Atom, pad: Any) -> tuple[int, int]:
+    rows, groups = meta.shape[-3:-1]
+    grid = atom.grid(rows, groups)
+    whole = grid[0] * atom.height, grid[1] * atom.width
+    if not flag(pad, "pad") and (rows, groups) != whole:
+        raise SPARSE_SHAPE.error(
+            f"{rows} rows of {groups} groups are not whole blocks of {atom.height} rows and {atom.width} groups; "
+            f"pad=True fills them up to {whole[0]} rows of {whole[1]}"
+            + ("; for an MMA with 64 rows in each CTA, give atom_rows=64" if rows == 64 < atom.height else "")
+        )
+    return grid
+
+
+def _unpadded(shape: Any, whole: tuple[int, int], batch: tuple[int, ...]) -> tuple[int, ...]:
+    given = integers(shape, "the shape", 0)
+    wanted = given[-3:-1] if len(given) > 2 and given[-1] == 2 and given[:-3] in ((), batch) else given
+    if len(wanted) != 2 or wanted[0] > whole[0] or wanted[1] > whole[1]:
+        raise SPARSE_SHAPE.error(f"shape={given} is not (M, groups) within the {whole} that the blocks hold")
+    return wanted
+
+
+def _check_fits_bytes(fields: NDArray[Any]) -> None:
+    if fields.dtype != np.uint8 and fields.size and not 0 <= fields.min() <= fields.max() <= 0xFF:
+        raise SPARSE_CODE.error(f"fields are from 0 to 3, and these run from {fields.min()} to {fields.max()}")
+
+
+def _format_traced(meta: Any, atom: Atom, pad: Any) -> Any:
+    import jax.numpy as jnp
+
+    check_integers(meta, "the metadata")
+    check_shape(meta)
+    *batch, rows, groups, _ = meta.shape
+    grid = _grid(meta, atom, pad)
+    height, width = grid[0] * atom.height, grid[1] * atom.width
+    if (rows, groups) != (height, width):
+        empty = jnp.broadcast_to(jnp.array(EMPTY_GROUP, jnp.uint8), (*batch, height, width, 2))
+        meta = empty.at[..., :rows, :groups, :].set(meta.astype(jnp.uint8))
+    return traced_blocks(meta.reshape(*batch, height, 2 * width), atom).astype(jnp.uint2)
