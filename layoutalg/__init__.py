@@ -5,21 +5,60 @@ from typing import TYPE_CHECKING
 from layoutalg._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from layoutalg.algebra import Layout as Layout
+    from layoutalg.algebra import blocked_product as blocked_product
+    from layoutalg.algebra import broadcast as broadcast
+    from layoutalg.algebra import coalesce as coalesce
+    from layoutalg.algebra import complement as complement
+    from layoutalg.algebra import compose as compose
+    from layoutalg.algebra import contiguous_run as contiguous_run
+    from layoutalg.algebra import cosize as cosize
+    from layoutalg.algebra import first_difference as first_difference
+    from layoutalg.algebra import is_injective as is_injective
+    from layoutalg.algebra import is_surjective as is_surjective
+    from layoutalg.algebra import left_inverse as left_inverse
+    from layoutalg.algebra import logical_divide as logical_divide
+    from layoutalg.algebra import logical_product as logical_product
+    from layoutalg.algebra import preimages as preimages
+    from layoutalg.algebra import raked_product as raked_product
+    from layoutalg.algebra import recast as recast
+    from layoutalg.algebra import reduce as reduce
+    from layoutalg.algebra import reshape as reshape
+    from layoutalg.algebra import right_inverse as right_inverse
+    from layoutalg.algebra import slice_layout as slice_layout
+    from layoutalg.algebra import swizzle_xor as swizzle_xor
+    from layoutalg.algebra import tiled_divide as tiled_divide
+    from layoutalg.algebra import tiled_product as tiled_product
+    from layoutalg.algebra import transpose as transpose
+    from layoutalg.algebra import zipped_divide as zipped_divide
+    from layoutalg.algebra import zipped_product as zipped_product
     from layoutalg.diagnostics import Fix as Fix
     from layoutalg.diagnostics import LayoutError as LayoutError
     from layoutalg.diagnostics import Problem as Problem
     from layoutalg.diagnostics import Report as Report
     from layoutalg.diagnostics import VerificationError as VerificationError
+    from layoutalg.interop import from_jax as from_jax
+    from layoutalg.interop import to_jax as to_jax
+    from layoutalg.tiles.named import layout_names as layout_names
+    from layoutalg.tiles.registers import RegisterLayout as RegisterLayout
+    from layoutalg.tiles.registers import Unreduced as Unreduced
+    from layoutalg.tiles.tmem_tiled import TmemTiled as TmemTiled
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         ".": "algebra diagnostics hardware ir scales sim sparse testing viz",
         "layoutalg.diagnostics": "Fix LayoutError Problem Report VerificationError",
-        "layoutalg.algebra": "Layout compose coalesce complement right_inverse left_inverse logical_divide "
-        "logical_product",
+        "layoutalg.algebra": "Layout blocked_product broadcast coalesce complement compose contiguous_run "
+        "cosize first_difference is_injective is_surjective left_inverse "
+        "logical_divide logical_product preimages raked_product recast reduce "
+        "reshape right_inverse slice_layout swizzle_xor tiled_divide tiled_product "
+        "transpose zipped_divide zipped_product",
         "layoutalg.tiles": "Splat Strided Tiled Replicated Tiling named Fragment SmemTile GmemTile TmemTile Tile "
         "DynamicSlice tmem_layout",
+        "layoutalg.tiles.registers": "RegisterLayout Unreduced",
+        "layoutalg.tiles.named": "layout_names",
+        "layoutalg.tiles.tmem_tiled": "TmemTiled",
         "layoutalg.interop": "from_jax to_jax from_triton to_triton",
         "layoutalg.ir": "Copy Mma ReduceLoad Kernel Plan",
         "layoutalg.planning": "check plan simulate",

@@ -9,7 +9,8 @@ from typing import Any
 from layoutalg.diagnostics.arguments import choose, fold, integer, integers
 from layoutalg.diagnostics.rules.registers import LAYOUT_PARAMETERS
 from layoutalg.hardware.dtypes import dtype_of
-from layoutalg.tiles.registers import LANES, WARPS, RegisterLayout, Replicated, Splat, Strided, Tiled
+from layoutalg.hardware.memory import LANES, WARPS
+from layoutalg.tiles.registers import RegisterLayout, Replicated, Splat, Strided, Tiled
 
 
 def _accumulator(rows: int, vec_size: int) -> Tiled:

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd, prod
 
-from layoutalg.algebra.layout import Digits, Layout
+from layoutalg.algebra.digits import Digits, merge
+from layoutalg.algebra.layout import Layout
 from layoutalg.diagnostics.rules.registers import NOT_TILED
 from layoutalg.tiles.registers import COPIES, Tiled, assemble
 from layoutalg.tiles.tiling import Piece, Shape, Tiling, merged, row_major_strides
+
+_USUAL_VECTOR = 8  # the longest in a named layout, and 16 bytes of a 16-bit type
 
 
 def shape_of(layout: Layout) -> Shape:
@@ -21,9 +24,13 @@ def shape_of(layout: Layout) -> Shape:
 def as_tiled(layout: Layout, vec_size: int | None = None) -> Tiled:
     """A tiled layout that binds to `layout`, whose inputs are slot, lane and warp and which has no swizzle or offset.
 
-    The base tile is as small as it can be. The vector is as long as it can be, unless `vec_size` is given.
+    The base tile is as small as it can be. The vector is as near to `vec_size` as the slots allow.
     """
     shape = shape_of(layout)
+    if (held := prod(extent for digits in layout.digits for extent, stride in digits if stride)) < prod(shape):
+        raise NOT_TILED.error(
+            f"the layout leaves gaps: it holds at most {held} of the {prod(shape)} elements of {shape}"
+        )
     slots, lanes, warps = (
         _pieces(digits, shape, name) for name, digits in zip(layout.inputs, layout.digits, strict=True)
     )
@@ -44,7 +51,7 @@ def as_tiled(layout: Layout, vec_size: int | None = None) -> Tiled:
 def _pieces(digits: Digits, shape: Shape, name: str) -> list[Piece]:
     """The digits of one input, slowest first, cut wherever they pass from one axis of the array to the next."""
     strides, pieces = row_major_strides(shape), []
-    for extent, stride in _runs(digits):
+    for extent, stride in merge(digits):
         if stride <= 0:
             if stride < 0:
                 raise NOT_TILED.error(f"{name} runs backwards, with stride {stride}")
@@ -62,11 +69,6 @@ def _pieces(digits: Digits, shape: Shape, name: str) -> list[Piece]:
     return list(merged(reversed(pieces)))
 
 
-def _runs(digits: Digits) -> list[tuple[int, int]]:
-    runs = merged(Piece(-1, extent, stride) for extent, stride in reversed(digits))
-    return [(run.extent, run.step) for run in reversed(runs)]
-
-
 def _require_partition(pieces: Sequence[Piece], shape: Shape) -> None:
     for axis in range(-len(shape), 0):
         reached = 1
@@ -82,15 +84,13 @@ def _require_partition(pieces: Sequence[Piece], shape: Shape) -> None:
 
 def _split_vector(slots: list[Piece], vec_size: int | None) -> tuple[list[Piece], Piece]:
     *registers, run = slots or [Piece(-1, 1, 1)]
-    if vec_size is None:
-        vec_size = run.extent if run.step == 1 else 1
-        if vec_size == 1 and not _is_nested(slots):
-            vec_size = run.extent
-    if vec_size == 1 or gcd(vec_size, run.extent) == 1:
+    if not _is_nested(slots):  # only the vector may be out of order, so it has to be the whole run
+        return registers, run
+    length = gcd(run.extent, vec_size or (_USUAL_VECTOR if run.step == 1 else 1))
+    if length == 1:
         return slots, Piece(-1, 1, 1)
-    vec_size = gcd(vec_size, run.extent)
-    rest = Piece(run.axis, run.extent // vec_size, run.step * vec_size)
-    return list(merged([*registers, rest])), Piece(run.axis, vec_size, run.step)
+    rest = Piece(run.axis, run.extent // length, run.step * length)
+    return list(merged([*registers, rest])), Piece(run.axis, length, run.step)
 
 
 def _is_nested(registers: Sequence[Piece]) -> bool:
@@ -101,9 +101,7 @@ def _is_nested(registers: Sequence[Piece]) -> bool:
 def _nesting(registers: list[Piece], others: list[Piece]) -> list[Piece]:
     """All the pieces in one order that keeps the registers' own, and has large steps before small along each axis."""
     if not _is_nested(registers):
-        raise NOT_TILED.error(
-            "slots take a large step along an axis before they finish the small ones; a tiling orders them large to small"
-        )
+        raise NOT_TILED.error("slots count large steps along an axis faster than small ones, and not as a vector")
     waiting, order = sorted(others, key=lambda piece: (-piece.step, piece.axis)), []
     for register in registers:
         order += [piece for piece in waiting if piece.axis == register.axis and piece.step > register.step]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from layoutalg.algebra.layout import Digits, Layout, trusted
@@ -20,10 +20,9 @@ from layoutalg.diagnostics.rules.registers import (
     UNREDUCED_LAYOUT,
 )
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.memory import LANES, THREADS, WARPS
 from layoutalg.tiles.tiling import Piece, Shape, Tiling, Value, merged, row_major_strides
 
-LANES, WARPS = 32, 4
-THREADS = LANES * WARPS
 INPUTS = ("slot", "lane", "warp")
 
 # Pieces that move along no axis of the array have step 0, and one of these in place of an axis.
@@ -68,12 +67,12 @@ class RegisterLayout(Value, ABC):
     def bind(self, shape: Sequence[int]) -> Layout:
         """The layout from `slot`, `lane` and `warp` to the coordinates `d0`, `d1`, ... of the element held there.
 
-        Slots are in JAX's register order, with the vector innermost.
+        Slots are in JAX's register order, with the vector innermost. A scalar counts as shape (1,).
 
         >>> Strided(vec_size=2).bind((4, 128)).shape
         (4, 32, 4)
         """
-        return _bound(self, integers(shape, "the shape", minimum=1))
+        return _bound(self, integers(shape, "the shape", minimum=1) or (1,))
 
     def reduce(self, axes: int | Sequence[int], shape: Sequence[int], *, partial: str | None = None) -> RegisterLayout:
         """The layout of what is left when an array of this shape is reduced over `axes`.
@@ -192,8 +191,6 @@ class Strided(RegisterLayout):
         return ((vector, 1), (size // turn, turn)), ((LANES, vector),), ((WARPS, LANES * vector),)
 
     def _other_layouts(self, size: int) -> Iterable[Fix]:
-        from math import gcd
-
         if size % THREADS == 0:
             vector = gcd(size // THREADS, self.vec_size)
             yield Fix(f"use vec_size={vector}", Strided(vector))
@@ -284,12 +281,17 @@ class Tiled(RegisterLayout):
     def __repr__(self) -> str:
         waiting = "" if self.unreduced is None else f", unreduced={self.unreduced!r}"
         dims = f"warp_dims={self.warp_dims}, lane_dims={self.lane_dims}, vector_dim={self.vector_dim}"
-        return f"Tiled({self.tiling.tiles}, {dims}{waiting})"
+        return f"{type(self).__name__}({self.tiling.tiles}, {dims}{waiting})"
 
     @property
     def base_tile(self) -> Shape:
         """The smallest shape that this layout applies to."""
         return self.tiling.base_tile
+
+    @property
+    def vector_length(self) -> int:
+        """`vec_size`, under the name that JAX uses for tiled layouts."""
+        return self.vec_size
 
     def roles(self) -> tuple[list[Piece], list[Piece], list[Piece], list[Piece]]:
         """The pieces of the base tile that warps, lanes, registers and the vector run over, each slowest first."""
@@ -364,7 +366,7 @@ def assemble(
 
 
 def _dims(pieces: Iterable[Piece], tiling: Tiling) -> list[Dim]:
-    shared = {COPIES: Replicated, PARTIALS: Unreduced}
+    shared: dict[int, type[Replicated | Unreduced]] = {COPIES: Replicated, PARTIALS: Unreduced}
     return [
         shared[piece.axis](piece.extent) if piece.axis >= 0 else tiling.pieces.index(piece) - len(tiling.pieces)
         for piece in pieces

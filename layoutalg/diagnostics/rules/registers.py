@@ -65,3 +65,18 @@ NOT_TILED = Rule(
     failing="la.Strided(vec_size=1).reduce(0, shape=(128, 3))",
     passing="la.Strided(vec_size=1).reduce(0, shape=(128, 4))",
 )
+JAX_INEXPRESSIBLE = Rule(
+    "jax-inexpressible",
+    "layoutalg",
+    "JAX describes only layouts that are tilings, over all 128 threads or TMEM lanes",
+    failing='la.to_jax(la.TmemTile((64, 32), "f32", layout="F"))',
+    passing='la.to_jax(la.TmemTile((64, 32), "f32", layout="HALF_LANE"))',
+)
+JAX_METADATA_LAYOUT = Rule(
+    "jax-metadata-layout",
+    "layoutalg",
+    "JAX's sparse_meta_layout() only marks a buffer as metadata; where each field lies depends on the operand's type",
+    failing="from jax.experimental.mosaic.gpu import tcgen05\n"
+    'la.TmemTile((128, 64), "u2", layout=tcgen05.sparse_meta_layout())',
+    passing='la.sparse.metadata_tile("tmem", m=128, k=128, a_dtype="bf16")',
+)
