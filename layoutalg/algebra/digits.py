@@ -85,6 +85,38 @@ def split(digits: Digits, extent: int) -> tuple[Digits, Digits] | None:
     return (digits, ()) if extent == 1 else None
 
 
+def places_of(extents: Iterable[int]) -> list[int]:
+    """The index at which each digit first moves, and last their whole extent."""
+    places = [1]
+    for extent in extents:
+        places.append(places[-1] * extent)
+    return places
+
+
+def refine(digits: Digits, other: Digits) -> Digits | None:
+    """`digits`, split wherever `other` of the same extent starts a digit. None if their places do not nest."""
+    refined: Digits = ()
+    for extent, _ in other:
+        parts = split(digits, extent)
+        if parts is None:
+            return None
+        refined, digits = refined + parts[0], parts[1]
+    return refined
+
+
+def grow(digits: Iterable[Digit], extent: int, multiple: int = 1) -> Digits:
+    """The merged digits, the slowest continued until they cover `extent` and their extent divides by `multiple`."""
+    *lower, (top, stride) = merge(digits) or ((1, 0),)
+    place = extent_of(lower)
+    unit = multiple // gcd(multiple, place)
+    return (*lower, (-(-max(top, -(-extent // place)) // unit) * unit, stride))
+
+
+def period(stride: int, modulus: int) -> int:
+    """The least number of strides that add up to a multiple of `modulus`."""
+    return modulus // gcd(stride, modulus)
+
+
 def restrict(digits: Iterable[Digit], start: int, count: int) -> tuple[int, Digits] | None:
     """`(base, g)` with `f(start + i) == base + g(i)` for `i < count`, and `g` merged. None if there is no such `g`.
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, final
 
 from layoutalg.algebra.digits import Digit as Digit
 from layoutalg.algebra.digits import Digits as Digits
@@ -11,17 +11,22 @@ from layoutalg.algebra.digits import evaluate, extent_of, merge, sums
 from layoutalg.algebra.xor import scramble
 from layoutalg.diagnostics.arguments import integer, integers
 from layoutalg.diagnostics.rules.algebra import COORDINATE, MALFORMED, TOO_LARGE
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 if TYPE_CHECKING:
     import numpy as np
-    from numpy.typing import NDArray
+    from numpy.typing import ArrayLike, NDArray
 
 OFFSET = ("offset",)
 MAX_VALUES = 1 << 22
+_MODE_NAMES = tuple(f"d{at}" for at in range(16))
+
+Point = int | tuple[int, ...]
+Shape = int | Sequence[int] | Mapping[str, int]
 
 
 class _Parts:
-    """A layout while it is being built. Filling this in and then changing its class is twice as fast as frozen slots."""
+    """A layout while it is being built. Filling this in and then changing its class is faster than frozen slots."""
 
     __slots__ = ("_hash", "_shape", "digits", "inputs", "offset", "outputs", "radices", "xor")
 
@@ -35,6 +40,7 @@ class _Parts:
     _hash: int | None
 
 
+@final
 class Layout(_Parts):
     """An immutable map from named input axes to named output axes.
 
@@ -71,6 +77,60 @@ class Layout(_Parts):
         digits = tuple(_checked_digits(name, inputs[name]) for name in names)
         return trusted(names, digits, outputs, radices, integer(offset, "offset"), integers(xor, "xor", 0))
 
+    @staticmethod
+    def from_cute(text: str) -> Layout:
+        """Reads CuTe text. Each top-level mode is an input, `d0`, `d1`, ..., and the one output is `offset`.
+
+        A swizzle acts on elements, or on bytes if a pointer such as `smem_ptr[16b]` follows it. The text has at most
+        4096 characters and 32 levels of nesting.
+
+        >>> Layout.from_cute("(4,(2,3)):(1,(4,8))")
+        Layout({'d0': [(4, 1)], 'd1': [(2, 4), (3, 8)]})
+        """
+        from layoutalg.algebra.cute_reader import read
+
+        return read(text)
+
+    def to_cute(self) -> str:
+        """CuTe text that reads back with the same shape and values. It holds no names, and a swizzle is on elements.
+
+        >>> Layout.from_cute("Sw<3,4,3> o smem_ptr[16b](unset) o (_8,_64):(_64,_1)").to_cute()
+        'Sw<3,3,3> o (8,64):(64,1)'
+        """
+        from layoutalg.algebra.cute_writer import write
+
+        return write(self)
+
+    @staticmethod
+    def from_table(
+        table: ArrayLike, shape: Shape | None = None, *, outputs: Sequence[str] = OFFSET, swizzled: bool = True
+    ) -> Layout:
+        """The layout with `a(i, j, ...) == table[i, j, ...]`. With several `outputs`, they lie along the last axis.
+
+        With `shape`, the table may be flat too, as `table()` gives it; a mapping names the inputs as well. Plain
+        strides are tried first, then, if `swizzled`, any XOR of the coordinates' bits and strides under any CuTe
+        swizzle. The error for a table that has none of these forms shows a point at which no strides fit.
+
+        >>> Layout.from_table([[0, 1], [3, 2]]).to_cute()
+        'Sw<1,0,1> o (2,2):(2,1)'
+        """
+        from layoutalg.algebra.recovery import from_table
+
+        return from_table(table, shape, outputs, swizzled)
+
+    @staticmethod
+    def from_function(
+        function: Callable[..., Any], shape: Shape, *, outputs: Sequence[str] = OFFSET, swizzled: bool = True
+    ) -> Layout:
+        """The layout with `a(i, j, ...) == function(i, j, ...)`, which is called at every point: at most 2**22.
+
+        >>> Layout.from_function(lambda i, j: i // 2 * 12 + i % 2 + 2 * j, (4, 6)).to_cute()
+        '((2,2),6):((1,12),2)'
+        """
+        from layoutalg.algebra.recovery import from_function
+
+        return from_function(function, shape, outputs, swizzled)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The extent of each input."""
@@ -89,18 +149,18 @@ class Layout(_Parts):
                 size *= extent
         return size
 
-    def __call__(self, /, *coords: int, **named: int) -> Any:
+    def __call__(self, /, *coords: Point, **named: int) -> Any:
         """The value at a flat index (first input fastest), or at one coordinate for each input, in order or by name.
 
-        It is an int if there is one output, and a tuple if there are several.
+        It is an int if there is one output, and a tuple if there are several. The coordinates can be one tuple too.
         """
         value = self.packed(*coords, **named)
         return unpack(value, self.radices) if self.radices else value
 
-    def packed(self, /, *coords: int, **named: int) -> int:
+    def packed(self, /, *coords: Point, **named: int) -> int:
         """The value before it is split over the outputs. It takes the arguments of a call."""
         total = self.offset
-        if len(coords) == 1 and not named:
+        if len(coords) == 1 and not named and not isinstance(coords[0], tuple):
             rest = index = coords[0] if type(coords[0]) is int else integer(coords[0], "an index")
             for digits in self.digits:
                 for extent, stride in digits:
@@ -113,7 +173,9 @@ class Layout(_Parts):
                 total += evaluate(digits, coord)
         return scramble(self.xor, total) if self.xor else total
 
-    def _coordinates(self, coords: tuple[int, ...], named: dict[str, int]) -> tuple[int, ...]:
+    def _coordinates(self, coords: tuple[Any, ...], named: dict[str, int]) -> tuple[int, ...]:
+        if len(coords) == 1 and isinstance(coords[0], tuple):
+            coords = coords[0]
         unfilled = self.inputs[len(coords) :]
         if len(coords) > len(self.inputs) or named.keys() != set(unfilled):
             given = ", ".join([*map(repr, coords), *(f"{name}={value!r}" for name, value in named.items())])
@@ -165,7 +227,9 @@ class Layout(_Parts):
                 return False
         if self.shape != other.shape or hash(self) != hash(other):
             return False
-        return bool((self.table() == other.table()).all())
+        from layoutalg.algebra.comparison import same_values
+
+        return same_values(self, other)
 
     def __hash__(self) -> int:
         found = self._hash
@@ -212,6 +276,33 @@ def trusted(
     return layout  # type: ignore[no-any-return]
 
 
+def require_layout(value: object, what: str = "the layout") -> None:
+    if type(value) is not Layout:
+        hint = "; Layout.from_cute reads CuTe text" if isinstance(value, str) else ""
+        raise BAD_ARGUMENT.error(f"{what} must be a Layout, not {value!r}{hint}")
+
+
+def mode_names(count: int) -> tuple[str, ...]:
+    """`d0`, `d1`, ...: the names of an array's axes and of CuTe's modes."""
+    return _MODE_NAMES[:count] if count <= len(_MODE_NAMES) else tuple(f"d{at}" for at in range(count))
+
+
+def with_inputs(layout: Layout, digits: tuple[Digits, ...], names: tuple[str, ...] | None = None) -> Layout:
+    """Other digits, as modes unless they have `names`, with the rest of `layout`."""
+    names = mode_names(len(digits)) if names is None else names
+    return trusted(names, digits, layout.outputs, layout.radices, layout.offset, layout.xor)
+
+
+def with_outputs(layout: Layout, outputs: tuple[str, ...] = OFFSET, radices: tuple[int, ...] = ()) -> Layout:
+    """The same packed values, split over other outputs."""
+    return trusted(layout.inputs, layout.digits, outputs, radices, layout.offset, layout.xor)
+
+
+def as_modes(digits: Digits) -> tuple[Digits, ...]:
+    """Each digit as an input of its own, as in a flat CuTe layout."""
+    return tuple(zip(digits)) or (((1, 0),),)
+
+
 def flat_digits(layout: Layout) -> Digits:
     """The digits of the flat index."""
     return sum(layout.digits, ())
@@ -224,6 +315,30 @@ def unpack(value: int, radices: Sequence[int]) -> tuple[int, ...]:
         value, coord = divmod(value, radix)
         coords.append(coord)
     return (value, *reversed(coords))
+
+
+def pack(coords: Sequence[int], radices: Sequence[int]) -> int:
+    value = coords[0]
+    for coord, radix in zip(coords[1:], radices, strict=True):
+        value = value * radix + coord
+    return value
+
+
+def output_places(radices: Sequence[int]) -> list[int]:
+    """What one step along each output adds to the packed value."""
+    places = [1]
+    for radix in reversed(radices):
+        places.append(places[-1] * radix)
+    return places[::-1]
+
+
+def point_at(index: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """The coordinates of a flat index."""
+    coords = []
+    for extent in shape:
+        index, coord = divmod(index, extent)
+        coords.append(coord)
+    return tuple(coords)
 
 
 def axis_names(names: Any, what: str) -> tuple[str, ...]:

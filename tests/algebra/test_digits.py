@@ -2,7 +2,6 @@ import itertools
 import random
 
 from effort import effort
-
 from layoutalg.algebra.digits import evaluate, extent_of, merge, restrict, split, sums
 
 

@@ -1,0 +1,161 @@
+"""Finds the layout of a function. A few of its values fix the only candidate, which then has to match all the rest."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from layoutalg.algebra.digits import Digit, Digits, places_of
+from layoutalg.algebra.layout import Layout, flat_digits, point_at, trusted, unpack
+from layoutalg.algebra.linear import Matrix, from_matrix
+from layoutalg.algebra.xor import Xor, inverse, is_power_of_two, scramble
+from layoutalg.diagnostics import LayoutError
+from layoutalg.diagnostics.rules.algebra import NO_LAYOUT, UNDECIDED
+
+MAX_ENUMERATION = 1 << 18
+_MAX_TRIAL_DIVISOR = 1 << 16
+_VALUES_SHOWN = 8
+_EARLY_POINTS = 64
+
+FirstMismatch = Callable[[Layout], int | None]
+
+
+class Function(NamedTuple):
+    """What a layout is wanted for: its axes, and its packed value at each flat index."""
+
+    inputs: tuple[str, ...]
+    shape: tuple[int, ...]
+    outputs: tuple[str, ...]
+    radices: tuple[int, ...]
+    at: Callable[[int], int]
+
+    @property
+    def size(self) -> int:
+        return places_of(self.shape)[-1]
+
+
+def require_enumerable(points: int, what: str) -> None:
+    if points > MAX_ENUMERATION:
+        raise UNDECIDED.error(
+            f"{what} does not follow from the digits, and would take {points} points to settle; "
+            f"at most {MAX_ENUMERATION} are visited"
+        )
+
+
+def fit(function: Function, what: str, swizzles: Sequence[Xor] = ()) -> Layout:
+    """The layout of `function`. It has plain strides unless the operands had `swizzles`, which are then tried too."""
+    plain = strided(function)
+    wrong = _mismatch(function, plain, what)
+    if wrong is None:
+        return plain
+    if any(swizzles):
+        for candidate in _swizzled_candidates(function, swizzles):
+            if _mismatch(function, candidate, what) is None:
+                return candidate
+    early = (index for index in range(min(wrong, _EARLY_POINTS)) if plain.packed(index) != function.at(index))
+    raise no_layout(function, plain, next(early, wrong), what, any(swizzles))
+
+
+def strided(function: Function, xor: Xor = (), undo: Xor = ()) -> Layout:
+    """The only layout with this `xor`, which `undo` inverts, that can have the function's values."""
+    at = (lambda index: scramble(undo, function.at(index))) if undo else function.at
+    origin = at(0)
+    places = places_of(function.shape)
+    digits = tuple(_read_digits(at, origin, place, size) for place, size in zip(places, function.shape, strict=False))
+    return trusted(function.inputs, digits, function.outputs, function.radices, origin, xor)
+
+
+def bitwise(function: Function) -> Layout | None:
+    """The only layout that can have the function's values if they are an XOR over the bits of the coordinates."""
+    origin = function.at(0)
+    widths = [(extent - 1).bit_length() for extent in function.shape]
+    places = places_of(function.shape)
+    bases = [function.at(places[axis] << bit) ^ origin for axis, bits in enumerate(widths) for bit in range(bits)]
+    if min(origin, *bases, 0) < 0:
+        return None
+    if is_power_of_two(places[-1]):
+        return from_matrix(Matrix(origin, bases), *function[:4])
+    fields = places_of(1 << bits for bits in widths)
+    digits = tuple(((extent, field),) for extent, field in zip(function.shape, fields, strict=False))
+    return trusted(function.inputs, digits, function.outputs, function.radices, fields[-1], (*bases, origin))
+
+
+def no_layout(function: Function, plain: Layout, wrong: int, what: str, swizzled: bool) -> LayoutError:
+    """The refusal, with its witness: an index at which the only candidate with plain strides is wrong."""
+
+    def shown(value: int) -> str:
+        return str(unpack(value, function.radices) if function.radices else value)
+
+    values = ", ".join(shown(function.at(index)) for index in range(min(function.size, _VALUES_SHOWN)))
+    point = f", which is {point_at(wrong, function.shape)}," if len(function.shape) > 1 else ""
+    return NO_LAYOUT.error(
+        f"{what} has no layout: it gives {values}{', ...' if function.size > _VALUES_SHOWN else ''}; "
+        f"at {wrong}{point} the value is {shown(function.at(wrong))}, "
+        f"but the only strides that could fit give {shown(plain.packed(wrong))}"
+        + ("; no swizzle that was tried explains it" if swizzled else "")
+    )
+
+
+def quick_mismatch(function: Function, candidate: Layout) -> int | None:
+    """An index at which the candidate is wrong, from among a few where that usually shows."""
+    return next((index for index in probes(candidate) if candidate.packed(index) != function.at(index)), None)
+
+
+def probes(layout: Layout) -> Iterator[int]:
+    """The points with the most carries, and then some that are spread out."""
+    places = places_of(extent for extent, _ in flat_digits(layout))
+    yield from (place - 1 for place in reversed(places))
+    for step in range(1, min(places[-1], 24)):
+        yield (step**3 * 0x9E3779B97F4A7C15 % (1 << 64) * places[-1]) >> 64
+
+
+def _mismatch(function: Function, candidate: Layout, what: str) -> int | None:
+    wrong = quick_mismatch(function, candidate)
+    if wrong is not None:
+        return wrong
+    require_enumerable(function.size, what)
+    return next((index for index, value in enumerate(candidate.values()) if value != function.at(index)), None)
+
+
+def _swizzled_candidates(function: Function, swizzles: Iterable[Xor]) -> Iterator[Layout]:
+    for xor in dict.fromkeys(swizzles):
+        if undo := inverse(xor):
+            yield strided(function, xor, undo)
+    if found := bitwise(function):
+        yield found
+
+
+def _read_digits(at: Callable[[int], int], origin: int, place: int, extent: int) -> Digits:
+    """A merged digit ends where the values first leave their line, and that can only be at a divisor of the extent."""
+    digits: list[Digit] = []
+    primes = _prime_factors(extent)
+    while extent > 1:
+        stride = at(place) - origin
+        run = next(n for n in _divisors(extent, primes) if n == extent or at(place * n) != origin + n * stride)
+        digits.append((run, stride))
+        place, extent = place * run, extent // run
+    return tuple(digits)
+
+
+def _divisors(number: int, primes: list[int]) -> Iterator[int]:
+    """Those above 1, in increasing order."""
+    waiting = [(prime, at) for at, prime in enumerate(primes) if number % prime == 0]
+    while waiting:
+        divisor, first = heapq.heappop(waiting)
+        yield divisor
+        for at in range(first, len(primes)):
+            if number % (divisor * primes[at]) == 0:
+                heapq.heappush(waiting, (divisor * primes[at], at))
+
+
+def _prime_factors(number: int) -> list[int]:
+    """In increasing order. What has no factor below 2**16 counts as prime."""
+    primes, trial = [], 2
+    while trial * trial <= number and trial < _MAX_TRIAL_DIVISOR:
+        if number % trial == 0:
+            primes.append(trial)
+            while number % trial == 0:
+                number //= trial
+        trial += 1 if trial == 2 else 2
+    return [*primes, number] if number > 1 else primes

@@ -1,0 +1,215 @@
+"""Division into tiles, and repetition of a tile. Each is a composition with a complement."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from math import gcd, prod
+
+from layoutalg.algebra.complements import complement
+from layoutalg.algebra.composition import compose
+from layoutalg.algebra.digits import Digits, bounds, grow
+from layoutalg.algebra.fitting import Function, fit
+from layoutalg.algebra.image import packed_bounds
+from layoutalg.algebra.layout import Layout, flat_digits, mode_names, require_layout, trusted, with_inputs
+from layoutalg.algebra.linear import Matrix, from_matrix, matrix
+from layoutalg.algebra.xor import width
+from layoutalg.diagnostics.arguments import flag, integer
+from layoutalg.diagnostics.rules.algebra import AXES, OUT_OF_DOMAIN
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+
+Tiler = Layout | int | Sequence[Layout | int | None]
+Halves = tuple[Layout, tuple[Digits, ...], tuple[Digits, ...]]  # the result, its inner modes and its outer modes
+
+
+def logical_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
+    """`a` as (point in a tile, tile): `r(i, j) == a(b(i) + c(j))`, where `c` is `complement(b, a.size)`.
+
+    An integer `n` stands for `n:1`. A sequence divides input by input, and keeps the inputs; None leaves one alone.
+    The tiles must cover `a` exactly, unless `extend` is set, which lets the last ones run past its end as in CuTe.
+
+    >>> logical_divide(Layout.from_cute("(4,2,3):(2,1,8)"), Layout.from_cute("4:2")).to_cute()
+    '((2,2),(2,3)):((4,1),(2,8))'
+    """
+    return _logical(a, b, _divide(a, b, extend))
+
+
+def zipped_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
+    """`logical_divide`, regrouped into two inputs: all the modes within a tile, and all the others.
+
+    >>> zipped_divide(Layout.from_cute("(8,6):(6,1)"), (4, 3)).to_cute()
+    '((4,3),(2,2)):((6,1),(24,3))'
+    """
+    return _zipped(_divide(a, b, extend))
+
+
+def tiled_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
+    """`zipped_divide`, with an input for each mode that counts tiles.
+
+    >>> tiled_divide(Layout.from_cute("(8,6):(6,1)"), (4, 3)).to_cute()
+    '((4,3),2,2):((6,1),24,3)'
+    """
+    return _tiled(_divide(a, b, extend))
+
+
+def logical_product(a: Layout, b: Tiler) -> Layout:
+    """Copies of `a`, arranged as `b` says: `r(i, j) == a(i) + c(b(j))`, where `c` is a's complement, with `gaps`.
+
+    An integer `n` stands for `n:1`. A sequence multiplies input by input, and keeps the inputs; None leaves one alone.
+
+    >>> logical_product(Layout.from_cute("(2,2):(4,1)"), Layout.from_cute("6:1")).to_cute()
+    '((2,2),(2,3)):((4,1),(2,8))'
+    """
+    return _logical(a, b, _multiply(a, b))
+
+
+def zipped_product(a: Layout, b: Tiler) -> Layout:
+    """`logical_product`, regrouped into two inputs: the modes that were multiplied, and all the others.
+
+    >>> zipped_product(Layout.from_cute("(2,5):(5,1)"), (3, 4)).to_cute()
+    '((2,5),(3,4)):((5,1),(1,5))'
+    """
+    return _zipped(_multiply(a, b))
+
+
+def tiled_product(a: Layout, b: Tiler) -> Layout:
+    """`zipped_product`, with an input for each mode that counts copies.
+
+    >>> tiled_product(Layout.from_cute("(2,2):(1,2)"), Layout.from_cute("(3,4):(4,1)")).to_cute()
+    '((2,2),3,4):((1,2),16,4)'
+    """
+    return _tiled(_multiply(a, b))
+
+
+def blocked_product(a: Layout, b: Layout) -> Layout:
+    """`logical_product` with mode `k` made of a's mode `k` and then b's, so that each copy of `a` is one block.
+
+    >>> blocked_product(Layout.from_cute("(2,5):(5,1)"), Layout.from_cute("(3,4):(1,3)")).to_cute()
+    '((2,3),(5,4)):((5,10),(1,30))'
+    """
+    require_layout(b, "b")
+    result, own, copies = _multiply(a, b)
+    return _paired(a, result, own, copies)
+
+
+def raked_product(a: Layout, b: Layout) -> Layout:
+    """`logical_product` with mode `k` made of b's mode `k` and then a's, so that the copies of `a` interleave.
+
+    >>> raked_product(Layout.from_cute("(2,5):(5,1)"), Layout.from_cute("(3,4):(1,3)")).to_cute()
+    '((3,2),(4,5)):((10,5),(30,1))'
+    """
+    require_layout(b, "b")
+    result, own, copies = _multiply(a, b)
+    return _paired(a, result, copies, own)
+
+
+def _logical(a: Layout, b: Tiler, halves: Halves) -> Layout:
+    return _paired(a, *halves) if _is_by_mode(b) else _zipped(halves)
+
+
+def _zipped(halves: Halves) -> Layout:
+    result, inner, outer = halves
+    return with_inputs(result, (sum(inner, ()), sum(outer, ())))
+
+
+def _tiled(halves: Halves) -> Layout:
+    result, inner, outer = halves
+    return with_inputs(result, (sum(inner, ()), *outer))
+
+
+def _paired(a: Layout, result: Layout, fast: Iterable[Digits], slow: Iterable[Digits]) -> Layout:
+    digits = tuple(first + second for first, second in zip_longest(fast, slow, fillvalue=()))
+    return with_inputs(result, digits, a.inputs if len(digits) == len(a.inputs) else None)
+
+
+def _halves(result: Layout, count: int) -> Halves:
+    return result, result.digits[:count], result.digits[count:]
+
+
+def _divide(a: Layout, b: Tiler, extend: bool) -> Halves:
+    require_layout(a, "a")
+    extend = flag(extend, "extend")
+    if not _is_by_mode(b):
+        tile = _tile(b)
+        return _halves(compose(a, _tiles_of(tile, a.size, "a", extend), extend=extend), len(tile.inputs))
+    axes, inner, outer = [], [], []
+    offset, place = 0, 1
+    for name, digits, extent, tile in zip(a.inputs, a.digits, a.shape, _tiles_by_mode(a, b), strict=True):
+        tile = tile or trusted((), ())
+        both = _tiles_of(tile, extent, f"input {name!r}", extend)
+        if both.xor:
+            raise BAD_ARGUMENT.error(f"the tile of input {name!r} is swizzled; only a whole layout's tile can be")
+        axes.append(grow(digits, bounds(flat_digits(both), both.offset)[1] + 1))
+        for modes, half in zip((inner, outer), _halves(both, len(tile.inputs))[1:], strict=True):
+            modes.append(tuple((count, step * place) for count, step in sum(half, ())))
+        offset += both.offset * place
+        place *= prod(count for count, _ in axes[-1])
+    index = trusted(mode_names(2 * len(axes)), (*inner, *outer), offset=offset)
+    return _halves(compose(with_inputs(a, tuple(axes)), index), len(axes))
+
+
+def _tiles_of(tile: Layout, size: int, what: str, extend: bool) -> Layout:
+    """The tile's modes, and then those that shift it across `size` points."""
+    both = _add(tile, complement(tile, size))
+    covered = packed_bounds(both)[1] + 1
+    if covered > size and not extend:
+        raise OUT_OF_DOMAIN.error(
+            f"whole tiles cover {covered} points, but {what} has {size}; extend=True lets them run past the end"
+        )
+    return both
+
+
+def _multiply(a: Layout, b: Tiler) -> Halves:
+    require_layout(a, "a")
+    if not _is_by_mode(b):
+        return _halves(_add(a, _shifts(a, _tile(b))), len(a.inputs))
+    result = a
+    for digits, tile in zip(a.digits, tiles := _tiles_by_mode(a, b), strict=True):
+        shifts = _shifts(with_inputs(a, (digits,)), tile) if tile else trusted((), ())
+        result = _add(result, with_inputs(shifts, (flat_digits(shifts),)))
+    result, own, copies = _halves(result, len(a.inputs))
+    # An input that is left alone counts among the outer modes.
+    pairs = [(mode, more) if tile else ((), mode) for mode, more, tile in zip(own, copies, tiles, strict=True)]
+    return result, tuple(inner for inner, _ in pairs), tuple(outer for _, outer in pairs)
+
+
+def _shifts(a: Layout, b: Layout) -> Layout:
+    """How far each copy lies from the first."""
+    low, high = packed_bounds(a)
+    free = complement(a, 2 * (high - low + 1) * max(packed_bounds(b)[1] + 1, 1), gaps=True)
+    return compose(trusted(free.inputs, free.digits), b)
+
+
+def _add(a: Layout, b: Layout) -> Layout:
+    """The layout over a's inputs and then b's whose packed value is the sum of theirs."""
+    names, shape = mode_names(len(a.inputs) + len(b.inputs)), a.shape + b.shape
+    for swizzled, plain in ((a, b), (b, a)):
+        unit = gcd(plain.offset, *(stride for extent, stride in flat_digits(plain) if extent > 1))
+        if not plain.xor and unit % (1 << width(swizzled.xor)) == 0:
+            return trusted(names, a.digits + b.digits, a.outputs, a.radices, a.offset + b.offset, swizzled.xor)
+    first, second = matrix(a), matrix(b)
+    if first and second and not first.support & second.support:
+        both = Matrix(first.origin | second.origin, first.bases + second.bases)
+        return from_matrix(both, names, shape, a.outputs, a.radices)
+    size = a.size
+    function = Function(names, shape, a.outputs, a.radices, lambda i: a.packed(i % size) + b.packed(i // size))
+    return fit(function, "the sum of a swizzled layout and its shifts", (a.xor, b.xor))
+
+
+def _is_by_mode(b: object) -> bool:
+    return isinstance(b, tuple | list)
+
+
+def _tile(b: object) -> Layout:
+    if not isinstance(b, Layout):
+        return trusted(("d0",), (((integer(b, "a tile that is not a Layout", 1), 1),),))
+    if b.radices:
+        raise AXES.error(f"a tile has one output, not {b.outputs}")
+    return trusted(b.inputs, b.digits, offset=b.offset, xor=b.xor)
+
+
+def _tiles_by_mode(a: Layout, b: Tiler) -> list[Layout | None]:
+    tiles = list(b) if isinstance(b, tuple | list) else []
+    if len(tiles) > len(a.inputs):
+        raise AXES.error(f"there are {len(tiles)} tiles for the {len(a.inputs)} inputs {a.inputs}")
+    return [None if tile is None else _tile(tile) for tile in tiles] + [None] * (len(a.inputs) - len(tiles))

@@ -1,0 +1,121 @@
+"""Recovers a layout from a table of its values, or from a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from layoutalg.algebra.axes import named_shape
+from layoutalg.algebra.fitting import Function, bitwise, no_layout, quick_mismatch, strided
+from layoutalg.algebra.layout import MAX_VALUES, Layout, Shape, axis_names, mode_names, output_places
+from layoutalg.algebra.tables import MAX_TABLE, VALUE_BITS, Table, packed_table
+from layoutalg.algebra.xor import next_power_of_two, swizzle_xor
+from layoutalg.diagnostics.arguments import flag
+from layoutalg.diagnostics.rules.algebra import AXES, MALFORMED, TOO_LARGE
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+
+_MAX_SWIZZLED_BITS = 24  # the highest bit that a swizzle is looked for in: 16 Mi elements, far beyond any tile
+
+
+def from_function(function: Callable[..., Any], shape: Shape, outputs: Sequence[str], swizzled: bool) -> Layout:
+    if not callable(function):
+        raise BAD_ARGUMENT.error(f"the function must be callable, not {function!r}")
+    names, extents = named_shape(shape, 1)
+    if prod(extents) > MAX_VALUES:
+        raise TOO_LARGE.error(f"a function is called at most {MAX_VALUES} times, and {extents} has {prod(extents)}")
+    values = [function(*point[::-1]) for point in product(*map(range, extents[::-1]))]
+    return from_table(values, dict(zip(names, extents, strict=True)), outputs, swizzled)
+
+
+def from_table(table: Any, shape: Shape | None, outputs: Sequence[str], swizzled: bool) -> Layout:
+    outputs, swizzled = axis_names(outputs, "outputs"), flag(swizzled, "swizzled")
+    if not outputs:
+        raise MALFORMED.error("there must be at least one output")
+    names, extents, columns = _columns(_integer_array(table), shape, len(outputs))
+    refusals = []
+    for radices in _radices(columns, outputs):
+        values = columns @ np.array(output_places(radices), np.int64)
+        function = Function(names, extents, outputs, radices, values.item)
+        plain = strided(function)
+        for candidate in (plain, *([None] if swizzled else [])):
+            found = _matching(function, values, iter([candidate]) if candidate else _swizzled(function, values))
+            if found is not None:
+                return found
+        refusals.append((function, plain, values))
+    function, plain, values = refusals[0]
+    raise no_layout(function, plain, _first_mismatch(plain, values), "the table", swizzled)
+
+
+def _integer_array(table: Any) -> Table:
+    try:
+        array = np.asarray(table)
+    except (TypeError, ValueError):
+        raise BAD_ARGUMENT.error("the table must be a rectangular array of integers") from None
+    if not array.size:
+        raise BAD_ARGUMENT.error(f"the table is empty: its shape is {array.shape}")
+    if array.dtype.kind not in "iu":
+        raise BAD_ARGUMENT.error(f"the table must hold integers of at most 64 bits, not {array.dtype}")
+    if array.size > MAX_TABLE:
+        raise TOO_LARGE.error(f"a table holds at most {MAX_TABLE} values, and this has {array.size}")
+    _require_narrow(max(-int(array.min()), int(array.max())))
+    return array.astype(np.int64, copy=False)
+
+
+def _require_narrow(magnitude: int) -> None:
+    if magnitude.bit_length() > VALUE_BITS:
+        raise TOO_LARGE.error(f"a table holds values of at most {VALUE_BITS} bits, not {magnitude.bit_length()}")
+
+
+def _columns(array: Table, shape: Shape | None, count: int) -> tuple[tuple[str, ...], tuple[int, ...], Table]:
+    """The inputs, and the values in flat-index order with a column for each output."""
+    if count > 1 and array.shape[-1:] != (count,):
+        raise AXES.error(f"the last axis of a table of shape {array.shape} must hold the {count} outputs")
+    given = array.shape[:-1] if count > 1 else array.shape
+    names, extents = (mode_names(len(given)), given) if shape is None else named_shape(shape, 1)
+    if given not in (extents, (prod(extents),)):
+        raise AXES.error(
+            f"a table of shape {array.shape} is neither flat nor of the shape {extents}; "
+            "if its last axis holds several outputs, name them with outputs="
+        )
+    return names, extents, array.reshape((-1, count), order="F")
+
+
+def _radices(columns: Table, outputs: tuple[str, ...]) -> list[tuple[int, ...]]:
+    """The tightest radices, which let one output carry into the next, and then powers of two, which suit a swizzle."""
+    for name, least in zip(outputs[1:], columns[:, 1:].min(axis=0).tolist(), strict=True):
+        if least < 0:
+            raise BAD_ARGUMENT.error(f"only the first output can be negative, but {name!r} goes down to {least}")
+    first, *tight = (most + 1 for most in np.abs(columns).max(axis=0).tolist())
+    binary = tuple(map(next_power_of_two, tight))
+    _require_narrow(first * prod(binary) - 1)
+    return list(dict.fromkeys([tuple(tight), binary]))
+
+
+def _swizzled(function: Function, values: Table) -> Iterator[Layout]:
+    xors = bitwise(function)
+    if xors and function.size == next_power_of_two(function.size):
+        yield xors
+    top = min(int(np.abs(values).max()).bit_length(), _MAX_SWIZZLED_BITS)
+    for bits in range(1, top // 2 + 1):
+        for shift in range(bits, top - bits + 1):
+            for base in range(top - bits - shift + 1):
+                for xor in (swizzle_xor(bits, base, shift), swizzle_xor(bits, base, -shift)):
+                    yield strided(function, xor, xor)
+    if xors:
+        yield xors
+
+
+def _matching(function: Function, values: Table, candidates: Iterator[Layout]) -> Layout | None:
+    likely = (candidate for candidate in candidates if quick_mismatch(function, candidate) is None)
+    return next((candidate for candidate in likely if np.array_equal(packed_table(candidate), values)), None)
+
+
+def _first_mismatch(candidate: Layout, values: Table) -> int:
+    # A wrong candidate's values can outgrow int64, and then its last point shows that it is wrong.
+    if abs(candidate.packed(len(values) - 1)).bit_length() > VALUE_BITS:
+        return len(values) - 1
+    return int(np.argmax(packed_table(candidate) != values))
