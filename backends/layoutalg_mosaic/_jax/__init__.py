@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -57,6 +58,19 @@ def tracing_for(capability: tuple[int, int]) -> Iterator[None]:
     device = _AbsentDevice(f"compute capability {name}", None, "cuda", name)  # type: ignore[call-arg, arg-type]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         yield
+
+
+@functools.lru_cache(maxsize=1)
+def tmem_word_is_scalar() -> bool:
+    """Whether the NVVM ops for TMEM take a single register as a scalar. Later versions take a vector of one."""
+    module = ir.Module.create()
+    with ir.InsertionPoint(module.body):
+        address = llvm.mlir_undef(llvm.PointerType.get(6))
+        nvvm.tcgen05_ld(ir.IntegerType.get_signless(32), nvvm.Tcgen05LdStShape.SHAPE_32X32B, address)
+    try:
+        return bool(module.operation.verify())
+    except ir.MLIRError:
+        return False
 
 
 def lower_for_cuda(function: Any, *shapes: Any) -> bytes:

@@ -18,3 +18,36 @@ COMPILER_FAILED = Rule(
     failing='la.backend.assemble(".version 9.0 .target sm_100a nonsense")',
     passing='la.backend.assemble(".version 9.0 .target sm_100a .address_size 64 .entry k() { ret; }")',
 )
+BACKEND_UNKNOWN = Rule(
+    "backend-unknown",
+    "layoutalg",
+    "a backend is a package that registers its name under the entry-point group layoutalg.backends",
+    failing='la.get_backend("mosiac")',
+    passing='la.get_backend("mosaic")',
+)
+BACKEND_CLASH = Rule(
+    "backend-clash",
+    "layoutalg",
+    "which of two packages would win depends on the order of the import path",
+    failing="""from importlib import metadata
+from unittest import mock
+entries = [metadata.EntryPoint("cuda", f"{package}:Backend", "layoutalg.backends") for package in ("one", "two")]
+mock.patch.object(metadata, "entry_points", lambda group: entries)(la.get_backend)("cuda")""",
+    passing='la.get_backend("layoutalg_cuda:CudaBackend")',
+)
+BACKEND_BROKEN = Rule(
+    "backend-broken",
+    "layoutalg",
+    "a backend must import, and have a name, capabilities, source and compile",
+    failing='la.get_backend("layoutalg:Splat")',
+    passing='la.get_backend("layoutalg_cuda:CudaBackend")',
+)
+BACKEND_UNSUPPORTED = Rule(
+    "backend-unsupported",
+    "layoutalg",
+    "a backend declares the targets and instructions that it can translate",
+    failing=f"""backend = la.get_backend("cuda")
+backend.capabilities = la.backend.Capabilities(targets=["sm_90a"])
+backend.source({_COPY})""",
+    passing=f'la.get_backend("cuda").source({_COPY})',
+)

@@ -1,0 +1,60 @@
+"""The CUDA backend, and NVIDIA's compiler."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import layoutalg as la
+from layoutalg.backend import Capabilities, Compiled, assemble, nvidia_tool, program_for, run_compiler
+from layoutalg.diagnostics.rules.backends import COMPILER_MISSING
+from layoutalg.hardware import TARGETS, target_of
+from layoutalg_cuda.function import function_text
+from layoutalg_cuda.names import function_name
+
+
+class CudaBackend:
+    """Translates plans to CUDA C++ that needs no header, and compiles it with nvcc."""
+
+    name = "cuda"
+    capabilities = Capabilities(targets=TARGETS)
+
+    def source(
+        self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None, name: str | None = None
+    ) -> str:
+        """A `__global__` function for a Kernel, and otherwise a `__device__` function. Its comment explains it."""
+        program = program_for(self, what, target=target, scratch_bytes=scratch_bytes)
+        return _text(program, what, name)
+
+    def compile(
+        self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None, name: str | None = None
+    ) -> Compiled:
+        """The PTX of a Kernel, or of `Kernel.around` an operation. It needs the compile extra, but no GPU."""
+        program = program_for(self, what, standalone=True, target=target, scratch_bytes=scratch_bytes)
+        source = _text(program, what, name)
+        ptx = compile_source(source, program.target)
+        return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
+
+
+def compile_source(source: str, target: str = "sm_100a") -> str:
+    """The PTX of any CUDA C++ source. It is also assembled, since nvcc passes inline PTX through unread."""
+    architecture, nvcc = target_of(target).name, nvidia_tool("nvcc")
+    if "NVCC_CCBIN" not in os.environ and not any(map(shutil.which, ("gcc", "cl"))):
+        raise COMPILER_MISSING.error("nvcc preprocesses with the host's C++ compiler, and there is none; install g++")
+    with tempfile.TemporaryDirectory() as folder:
+        given, made = Path(folder, "kernel.cu"), Path(folder, "kernel.ptx")
+        given.write_text(source, encoding="utf-8")
+        run_compiler("nvcc", [nvcc, "--ptx", f"--gpu-architecture={architecture}", given, "-o", made])
+        ptx = made.read_text(encoding="utf-8")
+    assemble(ptx)
+    return ptx
+
+
+def _text(program: la.ir.Program, what: Any, name: str | None) -> str:
+    op = getattr(what, "op", what)
+    operations = () if isinstance(op, la.ir.Program) else op.ops if isinstance(op, la.Kernel) else (op,)
+    default = "layoutalg_kernel" if program.standalone else "layoutalg_plan"
+    return function_text(program, default if name is None else function_name(name), [repr(one) for one in operations])

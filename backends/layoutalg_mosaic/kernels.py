@@ -1,0 +1,129 @@
+"""The Mosaic backend: a program as a kernel of its own, or as a function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from layoutalg.backend import Capabilities, Compiled, program_for
+from layoutalg.hardware import TARGETS, target_of
+from layoutalg.ir import Program
+from layoutalg_mosaic import _jax
+from layoutalg_mosaic._jax import Value, arith, func, gpu, ir, jax, llvm, mgpu, utils
+from layoutalg_mosaic.compiler import compile_bytecode, require_compiler, use_in_order
+from layoutalg_mosaic.operands import GLOBAL, WARPGROUP, constant, inline_asm, integer
+from layoutalg_mosaic.translation import translate_program
+
+
+class MosaicBackend:
+    """Translates plans to MLIR in the NVVM dialect, and compiles them with the Mosaic GPU compiler."""
+
+    name = "mosaic"
+    capabilities = Capabilities(targets=TARGETS)
+
+    def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
+        """Verified MLIR: a Mosaic GPU module for a Kernel, and otherwise a function. It needs no compiler.
+
+        The function takes the addresses of the program's buffers, its variables and the registers of its inputs, and
+        returns the registers of its outputs.
+        """
+        program = program_for(self, what, target=target, scratch_bytes=scratch_bytes)
+        if not program.standalone:
+            return _function_text(program)
+        with _jax.tracing_for(target_of(program.target).compute_capability), _jax.mlir_context():
+            return str(build_kernel(program, _byte_shapes(program), ())[1])
+
+    def compile(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> Compiled:
+        """The PTX of a Kernel, or of `Kernel.around` an operation. It needs the compile extra, but no GPU."""
+        program = program_for(self, what, standalone=True, target=target, scratch_bytes=scratch_bytes)
+        require_compiler()
+        with _jax.tracing_for(target_of(program.target).compute_capability), _jax.mlir_context():
+            shapes = _byte_shapes(program)
+            kernel, module = build_kernel(program, shapes, ())
+            source, bytecode = str(module), _jax.lower_for_cuda(kernel, *shapes)
+        ptx = compile_bytecode(bytecode, program.target)
+        return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
+
+
+def address_of(ref: Value) -> Value:
+    """Where a memref starts: 32 bits in shared memory, and otherwise 64."""
+    pointer = utils.memref_ptr(ref)
+    if utils.is_smem_ref(ref):
+        return llvm.ptrtoint(integer(32), pointer)
+    return llvm.ptrtoint(integer(64), llvm.addrspacecast(llvm.PointerType.get(GLOBAL), pointer))
+
+
+def build_kernel(program: Program, shapes: Sequence[Any], written: Sequence[int]) -> tuple[Any, Any]:
+    """A standalone program as a JAX function, and its module. `shapes` are those of `program.params`.
+
+    The function takes the parameters that are not `written`, then those that are, and returns the latter as the kernel
+    leaves them.
+    """
+    order = [number for number in range(len(shapes)) if number not in written] + list(written)
+    modules = []
+
+    def body(context: Any, *refs: Value) -> None:
+        modules.append(context.module)
+        _drop_prologue()
+        parameters = [refs[order.index(number)] for number in range(len(shapes))]
+        use_in_order(parameters)
+        _emit_standalone(program, dict(zip(program.params, parameters, strict=True)), refs[-1])
+
+    grid, inputs = (program.cta_group, 1, 1), len(shapes) - len(written)
+    kernel = mgpu.as_gpu_kernel(
+        body,
+        grid,
+        (WARPGROUP, 1, 1),
+        tuple(shapes[number] for number in order[:inputs]),
+        () if written else (jax.ShapeDtypeStruct((1,), np.uint8),),  # XLA drops a call that has no result
+        jax.ShapeDtypeStruct((max(program.shared_bytes, 1),), np.uint8),
+        cluster=grid,
+        inout_shape=tuple(shapes[number] for number in order[inputs:]),
+        module_name="layoutalg",
+        kernel_name="layoutalg",
+    )
+    return kernel, modules[0]
+
+
+def _drop_prologue() -> None:
+    """Mosaic starts each kernel with a barrier, for the set-up of its own scratch. A program has done its own."""
+    for operation in list(ir.InsertionPoint.current.block.operations):
+        if isinstance(operation, gpu.BarrierOp):
+            operation.erase()
+
+
+def _emit_standalone(program: Program, parameters: dict[str, Value], shared: Value) -> None:
+    bases = {name: address_of(ref) for name, ref in parameters.items()}
+    variables = {name: inline_asm("ld.global.b32 $0, [$1];", [bases.pop(name)], 1)[0] for name in program.variables}
+    start = address_of(shared)
+    for buffer in program.buffers:
+        if buffer.space == "shared":
+            bases[buffer.name] = arith.addi(start, constant(buffer.offset))
+    translate_program(program, bases, variables, {})
+
+
+def _byte_shapes(program: Program) -> list[Any]:
+    sizes = {buffer.name: buffer.size for buffer in program.buffers}
+    return [jax.ShapeDtypeStruct((sizes.get(name, 4),), np.uint8) for name in program.params]
+
+
+def _function_text(program: Program) -> str:
+    with _jax.mlir_context():
+        word = integer(32)
+        addresses = [integer(64) if buffer.space in ("global", "multimem") else word for buffer in program.buffers]
+        words = len(program.variables) + sum(len(binding.registers) for binding in program.inputs)
+        results = [word] * sum(len(binding.registers) for binding in program.outputs)
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function = func.FuncOp("layoutalg_plan", ([*addresses, *[word] * words], results))
+        with ir.InsertionPoint(function.add_entry_block()):
+            arguments = iter(function.arguments)
+            bases = {buffer.name: next(arguments) for buffer in program.buffers}
+            variables = {name: next(arguments) for name in program.variables}
+            inputs = {binding.name: [next(arguments) for _ in binding.registers] for binding in program.inputs}
+            outputs = translate_program(program, bases, variables, inputs)
+            func.return_([register for registers in outputs.values() for register in registers])
+        module.operation.verify()
+        return str(module)

@@ -1,0 +1,189 @@
+"""The MLIR values of a program's registers, index expressions and addresses."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from layoutalg.backend import Operand, Pointer, pointer_to
+from layoutalg.ir import Address, Binary, Index, Program, SharedMatrix, translate
+from layoutalg_mosaic._jax import Value, arith, gpu, ir, llvm, nvvm
+
+GLOBAL, SHARED, TMEM = 1, 3, 6  # NVVM's address spaces
+WARPGROUP = 128
+
+_NATIVE = {"+": arith.addi, "&": arith.andi, "^": arith.xori, "<<": arith.shli, ">>": arith.shrui}
+_BY_POWER_OF_TWO = {"*": arith.muli, "/": arith.divui, "%": arith.remui}
+_OPAQUE = {"*": "mul.lo.u32", "/": "div.u32", "%": "rem.u32"}
+_COMPARISONS = {"==": arith.CmpIPredicate.eq, "<": arith.CmpIPredicate.ult}
+
+
+def integer(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def constant(value: int, bits: int = 32) -> Value:
+    half = 1 << (bits - 1)
+    return arith.constant(integer(bits), (value + half) % (2 * half) - half)
+
+
+def inline_asm(text: str, operands: Sequence[Value], results: int = 0, pure: bool = False) -> list[Value]:
+    """Inline PTX with `results` 32-bit results."""
+    word, wide = integer(32), integer(64)
+    constraints = ["=r"] * results + ["l" if operand.type == wide else "r" for operand in operands]
+    if results < 2:
+        result_type = word if results else ir.Type.parse("!llvm.void")
+    else:
+        result_type = llvm.StructType.get_literal([word] * results)
+    spelt = ",".join(constraints if pure else [*constraints, "~{memory}"])
+    result = llvm.inline_asm(result_type, operands, text, spelt, has_side_effects=not pure)
+    return fields_of(result, results)
+
+
+def fields_of(value: Value, count: int) -> list[Value]:
+    """The words of an LLVM result, which is a struct only if there are several."""
+    return [value] if count == 1 else [llvm.extractvalue(integer(32), value, [number]) for number in range(count)]
+
+
+def _thread_in_block() -> Value:
+    x, y, z = (gpu.thread_id(axis) for axis in gpu.Dimension)
+    row = arith.addi(y, arith.muli(z, gpu.block_dim(gpu.Dimension.y)))
+    return arith.index_castui(integer(32), arith.addi(x, arith.muli(row, gpu.block_dim(gpu.Dimension.x))))
+
+
+class Operands:
+    """Builds each operand once, where it is first needed.
+
+    `bases` holds an integer address for each buffer: 64 bits for global memory, and otherwise 32.
+    """
+
+    def __init__(self, program: Program, bases: Mapping[str, Value], variables: Mapping[str, Value]) -> None:
+        self.program = program
+        self.buffers = {buffer.name: buffer for buffer in program.buffers}
+        self.bases = dict(bases)
+        self.variables = dict(variables)
+        self.registers: dict[int, Value] = {}
+        self._indices: dict[Index, Value] = {}
+        self._others: dict[object, Value] = {}
+
+    @contextlib.contextmanager
+    def branch(self) -> Iterator[None]:
+        """What is built inside a branch cannot be used after it."""
+        before = self._indices, self._others
+        self._indices, self._others = dict(self._indices), dict(self._others)
+        yield
+        self._indices, self._others = before
+
+    def value(self, operand: Operand) -> Value:
+        if isinstance(operand, int):
+            return self.registers[operand]
+        if isinstance(operand, Pointer | SharedMatrix):
+            if operand not in self._others:
+                built = self._pointer(operand) if isinstance(operand, Pointer) else self._descriptor(operand)
+                self._others[operand] = built
+            return self._others[operand]
+        return self.index(operand)
+
+    def index(self, index: Index) -> Value:
+        return translate(
+            index,
+            constant=constant,
+            variable=self._variable,
+            combine=self._combine,
+            lookup=_lookup,
+            done=self._indices,
+        )
+
+    def predicate(self, index: Index) -> Value:
+        """Whether `index` is not 0. A comparison stays a predicate, since making it a number takes a `selp`."""
+        key = "predicate", index
+        if key not in self._others:
+            if isinstance(index, Binary) and index.op in _COMPARISONS:
+                test = arith.cmpi(_COMPARISONS[index.op], self.index(index.left), self.index(index.right))
+            elif isinstance(index, Binary) and _is_boolean(index):
+                test = arith.andi(self.predicate(index.left), self.predicate(index.right))
+            else:
+                test = arith.cmpi(arith.CmpIPredicate.ne, self.index(index), self.index(0))
+            self._others[key] = test
+        return self._others[key]
+
+    def llvm_pointer(self, address: Address) -> Value:
+        """`address`, in shared or tensor memory, as the NVVM ops take it."""
+        pointer, immediate = pointer_to(address, self.buffers)
+        kind = llvm.PointerType.get(TMEM if address.space == "tmem" else SHARED)
+        result = llvm.inttoptr(kind, self.value(pointer))
+        if not immediate:
+            return result
+        return llvm.getelementptr(kind, result, [], [immediate], integer(8), llvm.GEPNoWrapFlags.none)
+
+    def _pointer(self, pointer: Pointer) -> Value:
+        base = self.bases[pointer.buffer]
+        if pointer.offset == 0:
+            return base
+        offset = self.index(pointer.offset)
+        if pointer.wide:
+            offset = (arith.extsi if pointer.signed else arith.extui)(integer(64), offset)
+        return arith.addi(base, offset)
+
+    def _descriptor(self, matrix: SharedMatrix) -> Value:
+        address = self.value(Pointer("shared", matrix.address.buffer, matrix.address.offset))
+        start = arith.shrui(arith.andi(address, self.index(0x3FFFF)), self.index(4))
+        return arith.ori(arith.extui(integer(64), start), constant(matrix.fields, 64))
+
+    def _variable(self, name: str) -> Value:
+        if name in self.variables:
+            return self.variables[name]
+        if name == "cta":
+            return arith.andi(nvvm.read_ptx_sreg_cluster_ctarank(), constant(1))
+        if self.program.standalone:
+            return {"thread": nvvm.read_ptx_sreg_tid_x, "$barrier": lambda: constant(1)}[name]()
+        if name == "thread":
+            return arith.andi(_thread_in_block(), constant(WARPGROUP - 1))
+        # As in Mosaic GPU, barrier 0 is the block's and each warpgroup has the next.
+        return arith.addi(arith.divui(_thread_in_block(), constant(WARPGROUP)), constant(1))
+
+    def _combine(self, op: str, left: Value, right: Value) -> Value:
+        if op in _NATIVE:
+            return _NATIVE[op](left, right)
+        if op in _COMPARISONS:
+            return arith.extui(integer(32), arith.cmpi(_COMPARISONS[op], left, right))
+        owner = right.owner
+        if isinstance(owner, arith.ConstantOp) and owner.literal_value > 0 and owner.literal_value.bit_count() == 1:
+            return _BY_POWER_OF_TWO[op](left, right)
+        # Left to LLVM, a product with one bit or a remainder of a small number becomes a `selp`.
+        if isinstance(owner, arith.ConstantOp):
+            return inline_asm(f"{_OPAQUE[op]} $0, $1, {owner.literal_value % (1 << 32)};", [left], 1, pure=True)[0]
+        return inline_asm(f"{_OPAQUE[op]} $0, $1, $2;", [left, right], 1, pure=True)[0]
+
+
+def _is_boolean(index: Index) -> bool:
+    return isinstance(index, Binary) and (
+        index.op in _COMPARISONS or (index.op == "&" and _is_boolean(index.left) and _is_boolean(index.right))
+    )
+
+
+def _lookup(table: tuple[int, ...], position: Value) -> Value:
+    """Reads a table in global memory, where threads that want different entries are served at once."""
+    entries = np.array(table, np.uint32).view(np.int32)
+    name = f"layoutalg_table_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}"
+    module = ir.InsertionPoint.current.block.owner.operation
+    while module.name != "builtin.module":
+        module = module.parent
+    if name not in ir.SymbolTable(module):
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            llvm.GlobalOp(
+                llvm.ArrayType.get(integer(32), len(table)),
+                name,
+                ir.Attribute.parse("#llvm.linkage<internal>"),
+                constant=True,
+                addr_space=GLOBAL,
+                value=ir.DenseElementsAttr.get(entries),
+            )
+    kind, dynamic = llvm.PointerType.get(GLOBAL), -(1 << 31)
+    start = llvm.mlir_addressof(kind, name)
+    entry = llvm.getelementptr(kind, start, [position], [dynamic], integer(32), llvm.GEPNoWrapFlags.none)
+    return llvm.load(integer(32), entry)

@@ -1,0 +1,185 @@
+"""A program's instructions as MLIR, one for one.
+
+An instruction is an NVVM op where the compiler takes one. It is inline PTX where it does not (`tcgen05.mma`,
+`tcgen05.ld.red`, `movmatrix` and decompressing copies, on JAX 0.12), and where LLVM would otherwise split,
+merge or rewrite what the plan has chosen (loads, stores and byte permutations).
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from layoutalg import ir as plan
+from layoutalg.backend import inline_ptx, results_of
+from layoutalg_mosaic._jax import Value, arith, ir, llvm, nvvm, scf, tmem_word_is_scalar, vector
+from layoutalg_mosaic.operands import TMEM, Operands, constant, fields_of, inline_asm, integer
+
+
+def translate_program(
+    program: plan.Program,
+    bases: Mapping[str, Value],
+    variables: Mapping[str, Value],
+    inputs: Mapping[str, Sequence[Value]],
+) -> dict[str, list[Value]]:
+    """Emits `program` at the insertion point, and returns the 32-bit registers of each of its outputs."""
+    operands = Operands(program, bases, variables)
+    for binding in program.inputs:
+        operands.registers.update(zip(binding.registers, inputs[binding.name], strict=True))
+    for when, run in itertools.groupby(program.instructions, lambda instruction: instruction.when):
+        if not isinstance(when, int):
+            _branch(operands, when, list(run))
+        elif when:
+            _emit_all(operands, run)
+        else:
+            operands.registers.update((register, _undefined()) for one in run for register in results_of(one))
+    return {
+        binding.name: [operands.registers[register] for register in binding.registers] for binding in program.outputs
+    }
+
+
+def _undefined() -> Value:
+    return llvm.mlir_undef(integer(32))
+
+
+def _branch(operands: Operands, when: plan.Index, run: list[plan.Instruction]) -> None:
+    written = [register for instruction in run for register in results_of(instruction)]
+    branch = scf.IfOp(operands.predicate(when), [integer(32)] * len(written), has_else=bool(written))
+    with ir.InsertionPoint(branch.then_block), operands.branch():
+        _emit_all(operands, run)
+        scf.yield_([operands.registers[register] for register in written])
+    if written:
+        with ir.InsertionPoint(branch.else_block):
+            scf.yield_([_undefined()] * len(written))
+    operands.registers.update(zip(written, branch.results, strict=True))
+
+
+def _emit_all(operands: Operands, instructions: Iterable[plan.Instruction]) -> None:
+    for instruction in instructions:
+        for emit in (_move, _tensor, _control, _inline):
+            if (values := emit(operands, instruction)) is not None:
+                operands.registers.update(zip(results_of(instruction), values, strict=True))
+                break
+
+
+def _inline(operands: Operands, instruction: plan.Instruction) -> list[Value]:
+    ptx = inline_ptx(instruction, operands.buffers)
+    values = [operands.value(operand) for operand in ptx.operands]
+    if isinstance(instruction, plan.TmemLocate):
+        (allocation,) = inline_asm(ptx.text, values, 1)
+        operands.variables["$tmem"] = allocation
+        for buffer in operands.program.buffers:
+            if buffer.space == "tmem":
+                operands.bases[buffer.name] = arith.addi(allocation, constant(buffer.offset))
+        return []
+    return inline_asm(ptx.text, values, len(ptx.results), ptx.pure)
+
+
+def _move(operands: Operands, instruction: plan.Instruction) -> list[Value] | None:
+    registers, index = operands.registers, operands.index
+    match instruction:
+        case plan.Constant(_, value):
+            return [index(value)]
+        case plan.Select(_, condition, if_true, if_false):
+            return [arith.select(operands.predicate(condition), registers[if_true], registers[if_false])]
+        case plan.Shuffle(_, source, lane):
+            return [nvvm.shfl_sync(index(0xFFFFFFFF), registers[source], index(lane), index(31), nvvm.ShflKind.idx)]
+        case plan.LoadMatrix(results, address, form):
+            count = len(results) // 2 if form.startswith("m16n16") else len(results)
+            return fields_of(nvvm.ldmatrix(operands.llvm_pointer(address), count, *_matrix_form(form)), len(results))
+        case plan.StoreMatrix(sources, address, form):
+            nvvm.stmatrix(operands.llvm_pointer(address), [registers[one] for one in sources], *_matrix_form(form))
+            return []
+    return None
+
+
+def _matrix_form(form: str) -> tuple[Any, Any, Any]:
+    shape, *transposed, element = form.split(".")
+    rows, columns = shape[1:].split("n")
+    return (
+        nvvm.MMALayout.col if transposed else nvvm.MMALayout.row,
+        ir.Attribute.parse(f"#nvvm.ld_st_matrix_shape<m={rows}, n={columns}>"),
+        nvvm.LdStMatrixEltType[element.upper()],
+    )
+
+
+def _tensor(operands: Operands, instruction: plan.Instruction) -> list[Value] | None:
+    match instruction:
+        case plan.TmemLoad(results, address, shape, _, packed, half_offset):
+            loaded = nvvm.tcgen05_ld(
+                _tmem_data(len(results)),
+                nvvm.Tcgen05LdStShape[f"SHAPE_{shape.upper()}"],
+                operands.llvm_pointer(address),
+                pack=packed,
+                offset=None if half_offset is None else constant(half_offset, 64),
+            )
+            if loaded.type == integer(32):
+                return [loaded]
+            return [llvm.extractelement(loaded, operands.index(number)) for number in range(len(results))]
+        case plan.TmemStore(sources, address, shape, _, packed, half_offset):
+            values, kind = [operands.registers[source] for source in sources], _tmem_data(len(sources))
+            nvvm.tcgen05_st(
+                nvvm.Tcgen05LdStShape[f"SHAPE_{shape.upper()}"],
+                operands.llvm_pointer(address),
+                values[0] if kind == integer(32) else vector.from_elements(kind, values),
+                unpack=packed,
+                offset=None if half_offset is None else constant(half_offset, 64),
+            )
+        case plan.TmemCopy(address, source, shape, multicast, None, cta_group):
+            nvvm.tcgen05_cp(
+                nvvm.Tcgen05CpShape[f"SHAPE_{shape}"],
+                operands.llvm_pointer(address),
+                operands.value(source),
+                group=_group(cta_group),
+                multicast=nvvm.Tcgen05CpMulticast[(multicast or "none").upper().replace("::", "_")],
+            )
+        case plan.TmemWait(access):
+            nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD if access == "ld" else nvvm.Tcgen05WaitKind.STORE)
+        case plan.TmemFence(side):
+            nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind[side.upper()])
+        case _:
+            return None
+    return []
+
+
+def _tmem_data(words: int) -> Any:
+    return integer(32) if words == 1 and tmem_word_is_scalar() else ir.VectorType.get([words], integer(32))
+
+
+def _group(cta_group: int) -> Any:
+    return nvvm.CTAGroupKind[f"CTA_{cta_group}"]
+
+
+def _control(operands: Operands, instruction: plan.Instruction) -> list[Value] | None:
+    at, index = operands.llvm_pointer, operands.index
+    match instruction:
+        case plan.TmemAllocate(slot, columns, cta_group):
+            nvvm.tcgen05_alloc(at(slot), index(columns), group=_group(cta_group))
+        case plan.TmemRelinquish(cta_group):
+            nvvm.tcgen05_relinquish_alloc_permit(group=_group(cta_group))
+        case plan.TmemFree(columns, cta_group):
+            allocation = llvm.inttoptr(llvm.PointerType.get(TMEM), operands.variables["$tmem"])
+            nvvm.tcgen05_dealloc(allocation, index(columns), group=_group(cta_group))
+        case plan.Commit(address, cta_group):
+            nvvm.tcgen05_commit(
+                at(address), multicast_mask=_pair() if cta_group == 2 else None, group=_group(cta_group)
+            )
+        case plan.ProxyFence():
+            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+        case plan.Barrier("warpgroup"):
+            nvvm.barrier(barrier_id=index(plan.Variable("$barrier")), number_of_threads=index(128))
+        case plan.Barrier("cluster"):
+            nvvm.cluster_arrive(aligned=True)
+            nvvm.cluster_wait(aligned=True)
+        case plan.MbarrierInit(address, arrivals):
+            nvvm.mbarrier_init(at(address), index(arrivals))
+        case _:
+            return None
+    return []
+
+
+def _pair() -> Value:
+    """The mask of the two cluster ranks that differ from this CTA's at most in bit 0."""
+    first = arith.andi(nvvm.read_ptx_sreg_cluster_ctarank(), constant(~1))
+    return arith.trunci(integer(16), arith.shli(constant(0b11), first))

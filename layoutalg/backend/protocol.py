@@ -1,0 +1,115 @@
+"""The interface between the planner and a code generator."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol, runtime_checkable
+
+import attrs
+
+import layoutalg as la
+from layoutalg.backend.toolkit import Assembled, assemble
+from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.ir.program import Program
+
+
+def _names(values: Any) -> frozenset[str] | None:
+    if isinstance(values, str):
+        raise BAD_ARGUMENT.error(f"capabilities are collections of names, not the one string {values!r}")
+    return None if values is None else frozenset(values)
+
+
+@attrs.frozen
+class Capabilities:
+    """What a backend can translate. `opcodes` are as in `Plan.counts`. `None` means all there are.
+
+    >>> Capabilities(targets=["sm_90a"]).lacks(Program((), target="sm_100a"))
+    ('target sm_100a',)
+    """
+
+    targets: frozenset[str] | None = attrs.field(default=None, converter=_names)
+    opcodes: frozenset[str] | None = attrs.field(default=None, converter=_names)
+    max_cta_group: int = 2
+
+    def lacks(self, program: Program) -> tuple[str, ...]:
+        """What `program` needs and the backend does not have."""
+        missing = []
+        if self.targets is not None and program.target not in self.targets:
+            missing.append(f"target {program.target}")
+        if program.cta_group > self.max_cta_group:
+            missing.append(f"cta_group={program.cta_group}")
+        if self.opcodes is not None:
+            missing += sorted({instruction.opcode for instruction in program.instructions} - self.opcodes)
+        return tuple(missing)
+
+
+@attrs.frozen
+class Compiled:
+    """A kernel as PTX, with the `source` that it was compiled from.
+
+    It takes one pointer for each of `params`. Launch it as one cluster of `ctas` blocks of 128 threads, each with
+    `shared_bytes` of dynamic shared memory.
+    """
+
+    ptx: str = attrs.field(repr=False)
+    params: tuple[str, ...]
+    source: str = attrs.field(repr=False)
+    shared_bytes: int = 0
+    ctas: int = 1
+
+    def assemble(self) -> Assembled:
+        """Runs ptxas, for the cubin and the counts of registers and spills."""
+        return assemble(self.ptx)
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Translates plans. Register a class or an instance under the entry-point group `layoutalg.backends`.
+
+    `what` is a plan, an operation or a Kernel. The options are `plan`'s, and apply where there is no plan yet.
+    """
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def capabilities(self) -> Capabilities: ...
+
+    def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
+        """Source text: a whole kernel for a Kernel, and otherwise a function to call from someone's own."""
+
+    def compile(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> Compiled:
+        """A kernel that can be run. A bare operation is wrapped by `Kernel.around`."""
+
+
+def program_for(
+    backend: Backend,
+    what: Any,
+    *,
+    standalone: bool = False,
+    target: str | None = None,
+    scratch_bytes: int | None = None,
+) -> Program:
+    """The program of a plan, an operation or a Kernel, which `backend` has declared that it can translate.
+
+    With `standalone`, it is a whole kernel: a bare operation, or the plan of one, is first wrapped in a Kernel.
+    """
+    program = what if isinstance(what, Program) else _plan(what, standalone, target, scratch_bytes).program
+    if standalone and not program.standalone:
+        raise BAD_ARGUMENT.error("only a standalone Program can be compiled; pass the operation or its plan")
+    if missing := backend.capabilities.lacks(program):
+        raise BACKEND_UNSUPPORTED.error(f"the {backend.name!r} backend does not support {', '.join(missing)}")
+    return program
+
+
+def _plan(what: Any, standalone: bool, target: str | None, scratch_bytes: int | None) -> Any:
+    if isinstance(what, la.Plan):
+        if target is None and scratch_bytes is None and (what.program.standalone or not standalone):
+            return what
+        # Planning again, with no more scratch than this plan took, keeps its route.
+        target = what.program.target if target is None else target
+        scratch_bytes = what.scratch_bytes if scratch_bytes is None else scratch_bytes
+        what = what.op
+    if standalone and not isinstance(what, la.Kernel):
+        what = la.Kernel.around(what)
+    return la.plan(what, target="sm_100a" if target is None else target, scratch_bytes=scratch_bytes)
