@@ -1,0 +1,35 @@
+"""Which targets have which instructions."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from layoutalg.diagnostics.rules.hazards import UNSUPPORTED
+
+_TCGEN05 = "100a 100f 103a 103f 110a 110f"
+_TARGETS_WITH = {
+    "tcgen05": _TCGEN05,
+    "the .scale_vec spelling": "100a 103a 110a",
+    "sparse mxf4 MMA": "100a 103a 110a",
+    "tcgen05.shift": "100a 103a 110a",
+    "kind i8": "100a 110a",
+    "scale-input-d": "100a 100f 103a 103f",
+    "tcgen05.ld.red": "103a 103f 110a 110f",
+    "K=96": "103a",
+    "an absolute leading offset": "103a",
+    "8-bit ldmatrix and stmatrix": f"{_TCGEN05} 120a 120f 121a 121f",
+}
+
+
+@functools.lru_cache(maxsize=32)
+def features_of(target: str) -> frozenset[str]:
+    match = re.fullmatch(r"sm_(\d{2,3})([af]?)", target)
+    if not match or int(match[1]) == 107:
+        raise UNSUPPORTED.error(f"the simulator does not know the target {target!r}; it takes names such as 'sm_100a'")
+    name = {"101": "110"}.get(match[1], match[1]) + match[2]
+    return frozenset(feature for feature, targets in _TARGETS_WITH.items() if name in targets.split())
+
+
+def targets_with(feature: str) -> str:
+    return ", ".join(f"sm_{name}" for name in _TARGETS_WITH[feature].split())
