@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import attrs
+
 from layoutalg.diagnostics import Problem
-from layoutalg.diagnostics.arguments import integer
+from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.descriptors import DESCRIPTOR_FIELD, DESCRIPTOR_RESERVED
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -37,6 +39,13 @@ class Field(NamedTuple):
 
     def __str__(self) -> str:
         return f"bit {self.low}" if self.width == 1 else f"bits {self.low}-{self.low + self.width - 1}"
+
+
+def make_plain(descriptor: Any) -> None:
+    """Checks the numbers and flags of a descriptor that is being built, and makes them Python's own."""
+    for field in attrs.fields(type(descriptor)):
+        if plain := {"int": integer, "bool": flag}.get(field.type):
+            object.__setattr__(descriptor, field.name, plain(getattr(descriptor, field.name), field.name))
 
 
 def word_of(given: Any, bits: int) -> int:

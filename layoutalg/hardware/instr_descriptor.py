@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 from layoutalg.diagnostics import Problem, Report
-from layoutalg.diagnostics.arguments import choose, flag, integer
+from layoutalg.diagnostics.arguments import choose, integer
 from layoutalg.diagnostics.rules import mma as rules
 from layoutalg.diagnostics.rules.descriptors import DESCRIPTOR_CODE, DESCRIPTOR_FIELD, DESCRIPTOR_UNCONFIRMED
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.bit_fields import Field, meaning, reserved_bits, word_of
+from layoutalg.hardware.bit_fields import Field, make_plain, meaning, reserved_bits, word_of
 from layoutalg.hardware.dtypes import DTYPES, dtype_of
 from layoutalg.hardware.kinds import KINDS, data_paths, doubted_shape, widths
 from layoutalg.hardware.smem_descriptor import major_named
@@ -60,14 +60,6 @@ def _scale(value: Any) -> str | None:
     return "ue4m3" if name == "e4m3" else name
 
 
-def _number(what: str) -> Callable[[Any], int]:
-    return lambda value: integer(value, what)
-
-
-def _flag(what: str) -> Callable[[Any], bool]:
-    return lambda value: flag(value, what)
-
-
 @attrs.frozen
 class InstrDescriptor:
     """The instruction descriptor of a `tcgen05.mma` of this `kind`. With two CTAs, `m` and `n` are the pair's.
@@ -82,26 +74,27 @@ class InstrDescriptor:
     """
 
     kind: str = attrs.field(converter=_kind)
-    m: int = attrs.field(converter=_number("m"))
-    n: int = attrs.field(converter=_number("n"))
+    m: int
+    n: int
     a: str | int = attrs.field(converter=_type)
     b: str | int = attrs.field(converter=_type)
     d: str | int = attrs.field(default="f32", converter=_type)
     a_major: str = attrs.field(default="K", kw_only=True, converter=major_named)
     b_major: str = attrs.field(default="K", kw_only=True, converter=major_named)
-    negate_a: bool = attrs.field(default=False, kw_only=True, converter=_flag("negate_a"))
-    negate_b: bool = attrs.field(default=False, kw_only=True, converter=_flag("negate_b"))
-    saturate: bool = attrs.field(default=False, kw_only=True, converter=_flag("saturate"))
-    sparse: bool = attrs.field(default=False, kw_only=True, converter=_flag("sparse"))
-    selector: int = attrs.field(default=0, kw_only=True, converter=_number("selector"))
+    negate_a: bool = attrs.field(default=False, kw_only=True)
+    negate_b: bool = attrs.field(default=False, kw_only=True)
+    saturate: bool = attrs.field(default=False, kw_only=True)
+    sparse: bool = attrs.field(default=False, kw_only=True)
+    selector: int = attrs.field(default=0, kw_only=True)
     scale: str | None = attrs.field(default=None, kw_only=True, converter=_scale)
-    a_scale_id: int = attrs.field(default=0, kw_only=True, converter=_number("a_scale_id"))
-    b_scale_id: int = attrs.field(default=0, kw_only=True, converter=_number("b_scale_id"))
-    k96: bool = attrs.field(default=False, kw_only=True, converter=_flag("k96"))
-    max_shift: int = attrs.field(default=0, kw_only=True, converter=_number("max_shift"))
-    reserved: int = attrs.field(default=0, kw_only=True, converter=_number("reserved"))
+    a_scale_id: int = attrs.field(default=0, kw_only=True)
+    b_scale_id: int = attrs.field(default=0, kw_only=True)
+    k96: bool = attrs.field(default=False, kw_only=True)
+    max_shift: int = attrs.field(default=0, kw_only=True)
+    reserved: int = attrs.field(default=0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
+        make_plain(self)
         fields = _FIELDS[self.kind]
         if self.scale is None and "scale" in fields:
             object.__setattr__(self, "scale", "ue8m0")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -10,10 +9,10 @@ import attrs
 from layoutalg.algebra.digits import Digit, Digits, merge
 from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.diagnostics import Report
-from layoutalg.diagnostics.arguments import choose, flag, integer, integers
+from layoutalg.diagnostics.arguments import choose, integer, integers
 from layoutalg.diagnostics.rules.descriptors import DESCRIPTOR_CODE, DESCRIPTOR_UNCONFIRMED, SMEM_DESCRIPTOR_MODE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.bit_fields import Field, meaning, reserved_bits, word_of
+from layoutalg.hardware.bit_fields import Field, make_plain, meaning, reserved_bits, word_of
 from layoutalg.hardware.dtypes import dtype_of
 from layoutalg.hardware.matrices import matrix_form
 from layoutalg.hardware.memory import NO_SWIZZLE, VECTOR_BYTES, Swizzle
@@ -36,17 +35,9 @@ def major_named(name: Any) -> str:
     return choose(name, {"K": "K", "MN": "MN"}, "major axis", {"M": "MN", "N": "MN"})
 
 
-def _number(what: str) -> Callable[[Any], int]:
-    return lambda value: integer(value, what)
-
-
 def _width(value: Any) -> int | None:
     width = None if value is None else integer(value, "swizzle")
     return None if width in (0, VECTOR_BYTES) else width
-
-
-def _absolute(value: Any) -> bool:
-    return flag(value, "absolute")
 
 
 @attrs.frozen
@@ -62,17 +53,18 @@ class SmemDescriptor:
     128
     """
 
-    address: int = attrs.field(default=0, converter=_number("address"))
-    leading_offset: int = attrs.field(default=VECTOR_BYTES, converter=_number("leading_offset"))
-    stride_offset: int = attrs.field(default=0, converter=_number("stride_offset"))
+    address: int = 0
+    leading_offset: int = VECTOR_BYTES
+    stride_offset: int = 0
     swizzle: int | None = attrs.field(default=None, converter=_width)
-    swizzle_atom: int = attrs.field(default=16, kw_only=True, converter=_number("swizzle_atom"))
-    base_offset: int = attrs.field(default=0, kw_only=True, converter=_number("base_offset"))
-    absolute: bool = attrs.field(default=False, kw_only=True, converter=_absolute)
-    version: int = attrs.field(default=1, kw_only=True, converter=_number("version"))
-    reserved: int = attrs.field(default=0, kw_only=True, converter=_number("reserved"))
+    swizzle_atom: int = attrs.field(default=16, kw_only=True)
+    base_offset: int = attrs.field(default=0, kw_only=True)
+    absolute: bool = attrs.field(default=False, kw_only=True)
+    version: int = attrs.field(default=1, kw_only=True)
+    reserved: int = attrs.field(default=0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
+        make_plain(self)
         if self._mode not in _SWIZZLE_CODES:
             raise BAD_ARGUMENT.error(
                 f"there is no swizzle of {self.swizzle} bytes with atoms of {self.swizzle_atom}: the width is 32, 64, "

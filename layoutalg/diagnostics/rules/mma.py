@@ -39,7 +39,6 @@ def _on(source: str, target: str) -> str:
 
 
 _SCALES = 'la.scales.scale_tile("tmem", 128, 128)'
-_WHOLE_CELLS = 'la.TmemTile((128, 64), "f32", packing=1)'
 _SHORT_A = 'la.SmemTile((64, 64), "f16", swizzle=128)'
 _SHORT_D = 'la.TmemTile((64, 64), "f32")'
 
@@ -104,7 +103,12 @@ CTA_SPLIT = Rule(
     "hardware",
     "each CTA of a pair holds half the rows of D, A, the metadata and A's scales, half of B's N, and all B's scales",
     failing=_mma(more="cta_group=2"),
-    passing=_mma(*(tile.replace('", ', '", cta_split=0, ') for tile in (_WHOLE_CELLS, _A, _B)), more="cta_group=2"),
+    passing=_mma(
+        'la.TmemTile((128, 64), "f32", cta_split=0)',
+        'la.SmemTile((128, 64), "f16", swizzle=128, cta_split=0)',
+        'la.SmemTile((64, 64), "f16", swizzle=128, cta_split=0).T',
+        "cta_group=2",
+    ),
 )
 WEIGHT_STATIONARY = Rule(
     "mma-weight-stationary",

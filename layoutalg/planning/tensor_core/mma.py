@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
-from typing import NamedTuple
+from itertools import pairwise, repeat
+from typing import Any, NamedTuple
 
 from layoutalg.algebra.digits import evaluate, merge, restrict, split
 from layoutalg.diagnostics import Problem
@@ -78,6 +78,8 @@ def cover(op: Mma, target: Target, problems: list[Problem]) -> Cover | None:
     if b:
         b.check_addresses()
     lanes = _accumulator_lanes(d, path) if d and d.sound else []
+    if d and d.sound and len(d.rows) * len(chosen) > 1:
+        _check_disjoint(d, [n >> path.folded for n in chosen])
     for operand in inputs:
         if operand.sound and (lanes or operand.role.endswith("scale")):
             operand.check_addresses(repeat((0,)) if operand.role.endswith("scale") else lanes)
@@ -182,7 +184,7 @@ def _cut_n(
         fits[b] = b.fit
     if scales and scales.sound:
         fits[scales] = partial(_fit_scales, scales, path.folded)
-    places = [fit(0, n // group) for fit in fits.values()] if n in legal else [None]
+    places: list[Any] = [fit(0, n // group) for fit in fits.values()] if n in legal else [None]
     if None not in places:
         pieces = [(n // group, places)]
     else:
@@ -192,7 +194,7 @@ def _cut_n(
             _blame(fits, n // group, local, path)
             return []
     for at, operand in enumerate(fits):
-        found: list = [places[at] for _, places in pieces]  # type: ignore[type-arg]
+        found = [places[at] for _, places in pieces]
         if operand is d:
             d.columns = found
         else:
@@ -209,9 +211,9 @@ def _fit_scales(scales: TmemOperand, folded: bool, start: int, width: int) -> in
     return None if step % (2 * WORD_BITS) or abs(step) >= LANE // 2 else place
 
 
-def _search(fits: list[Fit], count: int, sizes: list[int]) -> list[tuple[int, list[object]]]:
+def _search(fits: list[Fit], count: int, sizes: list[int]) -> list[tuple[int, list[Any]]]:
     """Windows that all `fits` take, widest first, with their places: a cover of `count`, or else the longest."""
-    best: list[tuple[int, list[object]]] = []
+    best: list[tuple[int, list[Any]]] = []
     stack, seen, furthest = [(0, best, iter(sizes))], {0}, 0
     while stack and furthest < count:
         start, pieces, untried = stack[-1]
@@ -265,6 +267,16 @@ def _accumulator_lanes(d: TmemOperand, path: DataPath) -> list[set[int]]:
                 d.report_misaligned(address)
         lanes.append(found)
     return lanes
+
+
+def _check_disjoint(d: TmemOperand, columns: list[int]) -> None:
+    """Windows at lanes 0 and 16 share no lane, so two collide only where their ranges of addresses do."""
+    windows = sorted((row + start, count) for row in d.rows for start, count in zip(d.columns, columns, strict=True))
+    for (first, count), (second, _) in pairwise(windows):
+        if second < first + count * WORD_BITS:
+            column = (d.layout.offset + second) % LANE // WORD_BITS
+            return d.mislaid(f"{d.name} overlaps itself: two of its instructions would write column {column}")
+    return None
 
 
 def _warn(op: Mma, kind: Kind, path: DataPath, chosen: list[int], problems: list[Problem]) -> None:

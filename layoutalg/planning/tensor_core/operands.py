@@ -69,7 +69,10 @@ class SharedOperand(Operand):
             self.report(descriptors.SMEM_LAYOUT, f"the XOR map of {self.name} is none of the hardware's swizzles")
         elif bits < 8 and storage.padded != (kind.slot_bits == 8):
             has, wants = ("padded", "packed") if storage.padded else ("packed", "padded")
-            self.report(rules.PACKING, f"{self.name} is {has} {tile.dtype}, and kind {kind.name} reads it {wants}")
+            hint = "" if kind.scales else "; the mxf4 kinds, which read it packed, take a_scale and b_scale"
+            self.report(
+                rules.PACKING, f"{self.name} is {has} {tile.dtype}, and kind {kind.name} reads it {wants}{hint}"
+            )
         elif mn_major and bits < 8:
             self.report(rules.MAJOR, f"{self.name} is {'MN'[at]}-major, and {tile.dtype} can only be K-major")
         elif (swizzle.atom == 32) != (mn_major and bits == 32):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from layoutalg.algebra.digits import Digits, evaluate, merge, sums
 from layoutalg.diagnostics import Rule
@@ -74,12 +75,13 @@ def _swizzle_faults(
     return []
 
 
-def _phases(base: int, repeats: Digits, period: int) -> list[int]:
+@lru_cache(maxsize=256)
+def _phases(base: int, repeats: Digits, period: int) -> tuple[int, ...]:
     """The starts of some windows, which between them have every remainder by `period` that any has."""
-    phases = [base]
+    phases: tuple[int, ...] = (base,)
     for extent, stride in repeats:
         if stride % period:
-            phases = list({(phase + at * stride) % period for phase in phases for at in range(min(extent, period))})
+            phases = tuple({(phase + at * stride) % period for phase in phases for at in range(min(extent, period))})
     return phases
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from layoutalg.algebra.digits import Digit, Digits, evaluate, extent_of, merge, restrict, split, sums
 from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.tiles import Tile
@@ -16,18 +18,20 @@ def axis_of(tile: Tile, layout: Layout, at: int) -> Axis:
     return layout.digits[axis], start, count // 2 if axis == tile.storage.cta_split else count
 
 
-def cut(axis: Axis, size: int) -> list[Run]:
+@lru_cache(maxsize=512)  # a sweep combines few axes in many ways
+def cut(axis: Axis, size: int) -> tuple[Run, ...]:
     """The windows of `size` elements that cover the axis, in order. Regular ones make one run, however many."""
     digits, start, count = axis
     whole = restrict(digits, start, count)
     if whole is not None:
         if count == size:
-            return [(*whole, ())]
+            return ((*whole, ()),)
         if parts := split(whole[1], size):
-            return [(whole[0], *parts)]
-    return [(*window(digits, at, size), ()) for at in range(start, start + count, size)]
+            return ((whole[0], *parts),)
+    return tuple((*window(digits, at, size), ()) for at in range(start, start + count, size))
 
 
+@lru_cache(maxsize=512)
 def window(digits: Digits, start: int, count: int, block: int = 1) -> tuple[int, Digits | None]:
     """A window's place and digits. One that stops inside a `block` has those of the whole blocks that it touches."""
     found = restrict(digits, start, count)
@@ -50,7 +54,7 @@ def block_stride(digits: Digits | None, block: Digit) -> int | None:
     return digits[1][1] if len(digits) == 2 and digits[0][0] == extent else None
 
 
-def starts(runs: list[Run]) -> list[int]:
+def starts(runs: tuple[Run, ...]) -> list[int]:
     return [start for base, _, repeats in runs for start in sums(repeats, base)]
 
 
