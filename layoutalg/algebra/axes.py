@@ -206,7 +206,9 @@ def _rearrange_outputs(
     radices = tuple(shape[1:])
     place_of = dict(zip(sources, output_places(radices), strict=False))
     digits = tuple(((extent, place_of.get(at, 0)),) for at, extent in enumerate(output_shape(a)))
-    return compose_general(trusted(a.outputs, digits, names or mode_names(1), radices), a, False, "the rearranged array")
+    return compose_general(
+        trusted(a.outputs, digits, names or mode_names(1), radices), a, False, "the rearranged array"
+    )
 
 
 def _with_copies(a: Layout, shape: tuple[int, ...], into: int, extents: list[int]) -> Layout:

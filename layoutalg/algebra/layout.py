@@ -9,6 +9,7 @@ from layoutalg.algebra.digits import Digit as Digit
 from layoutalg.algebra.digits import Digits as Digits
 from layoutalg.algebra.digits import evaluate, extent_of, merge, sums
 from layoutalg.algebra.xor import scramble
+from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import integer, integers
 from layoutalg.diagnostics.rules.algebra import COORDINATE, MALFORMED, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -247,6 +248,15 @@ class Layout(_Parts):
             parts.append(f"outputs={self.outputs}")
         parts += [f"{name}={getattr(self, name)}" for name in ("radices", "offset", "xor") if getattr(self, name)]
         return f"Layout({', '.join(parts)})"
+
+    def _repr_svg_(self) -> str | None:
+        """A picture, for notebooks. None, which makes them show the text, where it would be too large."""
+        from layoutalg import viz
+
+        try:
+            return viz.svg(self)
+        except LayoutError:
+            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         inputs = dict(zip(self.inputs, self.digits, strict=True))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from layoutalg.algebra.axes import named_shape
+from layoutalg.algebra.digits import bounds
 from layoutalg.algebra.fitting import Function, bitwise, no_layout, quick_mismatch, strided
-from layoutalg.algebra.layout import MAX_VALUES, Layout, Shape, axis_names, mode_names, output_places
+from layoutalg.algebra.layout import MAX_VALUES, Layout, Shape, axis_names, flat_digits, mode_names, output_places
 from layoutalg.algebra.tables import MAX_TABLE, VALUE_BITS, Table, packed_table
 from layoutalg.algebra.xor import next_power_of_two, swizzle_xor
 from layoutalg.diagnostics.arguments import flag
@@ -41,10 +42,9 @@ def from_table(table: Any, shape: Shape | None, outputs: Sequence[str], swizzled
         values = columns @ np.array(output_places(radices), np.int64)
         function = Function(names, extents, outputs, radices, values.item)
         plain = strided(function)
-        for candidate in (plain, *([None] if swizzled else [])):
-            found = _matching(function, values, iter([candidate]) if candidate else _swizzled(function, values))
-            if found is not None:
-                return found
+        for candidate in chain([plain], _swizzled(function, values) if swizzled else []):
+            if quick_mismatch(function, candidate) is None and np.array_equal(packed_table(candidate), values):
+                return candidate
         refusals.append((function, plain, values))
     function, plain, values = refusals[0]
     raise no_layout(function, plain, _first_mismatch(plain, values), "the table", swizzled)
@@ -99,7 +99,7 @@ def _swizzled(function: Function, values: Table) -> Iterator[Layout]:
     xors = bitwise(function)
     if xors and function.size == next_power_of_two(function.size):
         yield xors
-    top = min(int(np.abs(values).max()).bit_length(), _MAX_SWIZZLED_BITS)
+    top = min(int(np.bitwise_or.reduce(values)) % (1 << VALUE_BITS), (1 << _MAX_SWIZZLED_BITS) - 1).bit_length()
     for bits in range(1, top // 2 + 1):
         for shift in range(bits, top - bits + 1):
             for base in range(top - bits - shift + 1):
@@ -109,13 +109,8 @@ def _swizzled(function: Function, values: Table) -> Iterator[Layout]:
         yield xors
 
 
-def _matching(function: Function, values: Table, candidates: Iterator[Layout]) -> Layout | None:
-    likely = (candidate for candidate in candidates if quick_mismatch(function, candidate) is None)
-    return next((candidate for candidate in likely if np.array_equal(packed_table(candidate), values)), None)
-
-
 def _first_mismatch(candidate: Layout, values: Table) -> int:
-    # A wrong candidate's values can outgrow int64, and then its last point shows that it is wrong.
-    if abs(candidate.packed(len(values) - 1)).bit_length() > VALUE_BITS:
-        return len(values) - 1
+    low, high = bounds(flat_digits(candidate), candidate.offset)
+    if max(-low, high).bit_length() > VALUE_BITS:  # a wrong candidate's values can outgrow a table
+        return next(index for index in range(len(values)) if candidate.packed(index) != values.item(index))
     return int(np.argmax(packed_table(candidate) != values))
