@@ -1,0 +1,5 @@
+"""The `layoutalg` command."""
+
+from layoutalg.cli.app import main
+
+__all__ = ["main"]

@@ -10,6 +10,7 @@ from layoutalg.diagnostics.arguments import choose
 from layoutalg.diagnostics.rules.sparse import SPARSE_DTYPE
 from layoutalg.hardware.atoms import LINE, Atom
 from layoutalg.hardware.dtypes import DType, dtype_of
+from layoutalg.hardware.kinds import KINDS
 from layoutalg.hardware.memory import LANES, WORD_BITS
 
 ATOM_ROWS = 128
@@ -36,25 +37,15 @@ TWO_OF_FOUR_WIDE = Sparsity("2:4", 4, 1, _TWO_POSITIONS, interleaved=True)
 TWO_OF_FOUR = Sparsity("2:4", 4, 1, _TWO_POSITIONS, interleaved=False)
 FOUR_OF_EIGHT = Sparsity("4:8", 8, 2, _TWO_POSITIONS, interleaved=False)
 
-_NARROW_FLOATS = ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")
-# A type takes the first kind that lists it.
-_KINDS = {
-    "f16": (("f16", "bf16"), TWO_OF_FOUR_WIDE),
-    "tf32": (("tf32",), ONE_OF_TWO),
-    "i8": (("s8", "u8"), TWO_OF_FOUR),
-    "mxf4": (("e2m1",), FOUR_OF_EIGHT),
-    "mxf4nvf4": (("e2m1",), FOUR_OF_EIGHT),
-    "f8f6f4": (_NARROW_FLOATS, TWO_OF_FOUR),
-    "mxf8f6f4": (_NARROW_FLOATS, TWO_OF_FOUR),
-}
-_KIND_NAMES = {kind: kind for kind in _KINDS}
-_KIND_ALIASES = {f"kind::{kind}": kind for kind in _KINDS}
-_BY_DTYPE = {name: sparsity for names, sparsity in reversed(_KINDS.values()) for name in names}
-SPARSE_DTYPES = tuple(dict.fromkeys(name for names, _ in _KINDS.values() for name in names))
+_BY_SLOT_BITS = {32: ONE_OF_TWO, 16: TWO_OF_FOUR_WIDE, 8: TWO_OF_FOUR, 4: FOUR_OF_EIGHT}
+_KIND_ALIASES = {f"kind::{kind}": kind for kind in KINDS}
+# A type takes the last kind that lists it, so e2m1 takes an mxf4 kind.
+_BY_DTYPE = {name: _BY_SLOT_BITS[kind.slot_bits] for kind in KINDS.values() for name in kind.operands}
+SPARSE_DTYPES = tuple(_BY_DTYPE)
 
 
 def kind_named(kind: Any) -> str | None:
-    return None if kind is None else choose(kind, _KIND_NAMES, "kind", _KIND_ALIASES)
+    return None if kind is None else choose(kind, KINDS, "kind", _KIND_ALIASES).name
 
 
 def sparsity_of(a_dtype: Any, kind: str | None = None) -> Sparsity:
@@ -68,10 +59,10 @@ def sparsity_of(a_dtype: Any, kind: str | None = None) -> Sparsity:
         raise SPARSE_DTYPE.error(_no_sparse_mma(element))
     if (kind := kind_named(kind)) is None:
         return _BY_DTYPE[element.name]
-    names, sparsity = _KINDS[kind]
+    names = KINDS[kind].operands
     if element.name not in names:
         raise SPARSE_DTYPE.error(f"kind {kind} takes {', '.join(names)}, not {element.name}")
-    return sparsity
+    return _BY_SLOT_BITS[KINDS[kind].slot_bits]
 
 
 def _no_sparse_mma(element: DType) -> str:

@@ -78,9 +78,9 @@ def unformat_scales(tiled: ArrayLike, shape: tuple[int, ...] | None = None) -> N
         padded = logical_view(blocks, atom).reshape(*batch, grid[0] * atom.height, grid[1] * atom.width)
         traced: NDArray[Any] = padded[..., :rows, :count]
         return traced
-    scales = np.empty((*batch, rows, count), np.uint8)
-    read_blocks(scales, blocks.view(np.uint8), atom)
-    return scales.view(blocks.dtype)
+    scales = np.empty((*batch, rows, count), blocks.dtype)
+    read_blocks(scales.view(np.uint8), blocks.view(np.uint8), atom)
+    return scales
 
 
 def _element(scales: Any, dtype: Any) -> DType | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -58,7 +57,7 @@ def quantize(
         raise SCALES_SHAPE.error(f"K={k} is not whole blocks of {block}; pad=True fills it to {round_up(k, block)}")
     values = np.empty((*matrix.shape[:-1], round_up(k, block)), numpy_dtype(DTYPES[chosen.element]))
     scales = np.empty((*matrix.shape[:-1], -(-k // block)), numpy_dtype(DTYPES[chosen.scale]))
-    ladder, largest = _ladder(scales.dtype), float(ml_dtypes.finfo(values.dtype).max)
+    ladder, largest = _ladder(chosen.scale), _ladder(chosen.element)[-1]
     for piece in pieces(scales.shape, _BLOCKS_AT_ONCE):
         part = matrix[widened(piece, block)].astype(np.float64)
         part = np.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, -part.shape[-1] % block)])
@@ -89,10 +88,10 @@ def dequantize(values: ArrayLike, scales: ArrayLike) -> NDArray[np.float32]:
     return dense
 
 
-def _ladder(scale: np.dtype[Any]) -> NDArray[np.float64]:
-    """Every positive, finite value of a scale type, ascending."""
-    every = np.arange(256, dtype=np.uint8).view(scale).astype(np.float64)
-    return every[every > 0]
+def _ladder(name: str) -> NDArray[np.float64]:
+    """Every positive, finite value of a type of at most 8 bits, ascending."""
+    every = np.arange(1 << DTYPES[name].bits, dtype=np.uint8).view(numpy_dtype(DTYPES[name])).astype(np.float64)
+    return every[(every > 0) & np.isfinite(every)]
 
 
 def _rungs(peaks: NDArray[np.float64], reaches: NDArray[np.float64], piece: Piece, format: str) -> NDArray[np.intp]:

@@ -67,7 +67,7 @@ def normalize_metadata(meta: ArrayLike) -> NDArray[Any]:
     """
     normal = metadata_of(meta).copy()
     for piece in pieces(normal.shape[:-1], _GROUPS_AT_ONCE):
-        first, second = normal[*piece, 0], normal[*piece, 1]
+        first, second = normal[piece][..., 0], normal[piece][..., 1]
         second += (first | second) == 0
     return normal
 

@@ -168,7 +168,8 @@ def _places(fields: NDArray[Any], sparsity: Sparsity) -> NDArray[np.intp]:
     """For each stored position of a piece, in order, its index among all the piece's positions."""
     positions = sparsity.group // sparsity.unit
     within = (fields if positions == 4 else fields[..., 0] >> 1).reshape(-1)
-    return np.add(_group_starts(positions)[: within.size], within, dtype=np.intp, casting="unsafe")
+    places: NDArray[np.intp] = np.add(_group_starts(positions)[: within.size], within, dtype=np.intp, casting="unsafe")
+    return places
 
 
 @lru_cache(maxsize=2)
@@ -200,7 +201,7 @@ def _crowded(
     matrix: NDArray[Any], place: tuple[int, ...], sparsity: Sparsity, pruned: Callable[[], Any]
 ) -> LayoutError:
     start = place[-1] * sparsity.group
-    group = native(matrix[*place[:-1], start : start + sparsity.group])
+    group = native(matrix[place[:-1]][start : start + sparsity.group])
     columns = (start + np.flatnonzero(_nonzero(group))).tolist()
     room = "two aligned pairs" if sparsity.unit == 2 else sparsity.group // 2
 

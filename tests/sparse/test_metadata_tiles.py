@@ -91,7 +91,7 @@ def test_a_tile_prints_as_its_call():
 @pytest.mark.parametrize(
     ("changes", "code", "words"),
     [
-        ({"a_dtype": "f64"}, "sparse-dtype", "supported types are f16, bf16, tf32, s8, u8, e2m1"),
+        ({"a_dtype": "f64"}, "sparse-dtype", "supported types are f16, bf16, tf32, e4m3, .*, u8, s8"),
         ({"a_dtype": "f32"}, "sparse-dtype", 'accumulator.*"tf32"'),
         ({"a_dtype": np.int32}, "sparse-dtype", "accumulator"),
         ({"a_dtype": "s4"}, "sparse-dtype", "no sparse MMA on s4"),

@@ -1,0 +1,82 @@
+"""The list of commands, and the one place where a mistake becomes a message and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import sys
+from typing import Any
+
+import click
+
+from layoutalg.cli import output
+from layoutalg.diagnostics import LayoutError, VerificationError
+from layoutalg.diagnostics.arguments import fold, suggestion
+from layoutalg.diagnostics.rules.cli import USAGE
+
+# Each command's module and summary. Listing the summaries here lets `--help` import none of them.
+_COMMANDS = {
+    "demo": ("demo", "Take a sparse matmul from weights to running PTX."),
+    "show": ("show", "Draw a layout or a tile."),
+    "check": ("operations", "List an operation's problems, with fixes."),
+    "plan": ("operations", "Plan an operation, and say what it costs."),
+    "emit": ("operations", "Write an operation as NVVM, CUDA C++ or PTX."),
+    "decode": ("decode", "Say what a descriptor means, and what is wrong with it."),
+    "sparse": ("sparse", "Compress a .npy file and format its metadata."),
+    "explain": ("explain", "Explain a problem's code, or an error from JAX."),
+}
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if (name := fold(cmd_name)) not in _COMMANDS:
+            if ctx.resilient_parsing:  # shell completion
+                return None
+            ctx.fail(f"there is no command {cmd_name!r}{suggestion(cmd_name, _COMMANDS) or '.'}")
+        command: click.Command = getattr(importlib.import_module(f"layoutalg.cli.{_COMMANDS[name][0]}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except LayoutError as error:
+            ctx.exit(output.refusal(error, as_json))
+        except click.UsageError as error:
+            if not as_json:
+                raise
+            ctx.exit(output.refusal(USAGE.error(error.format_message()), as_json))
+        except VerificationError as error:
+            raise click.ClickException(f"this is a bug in layoutalg, and not in your input: {error}") from error
+        except MemoryError as error:
+            raise click.ClickException(f"there is not enough memory for this input. {error}") from error
+        except KeyboardInterrupt:
+            ctx.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="layoutalg", prog_name="layoutalg")
+def main() -> None:
+    """Layouts, verified data movement and tcgen05 code for NVIDIA Blackwell. No command needs a GPU.
+
+    \b
+    Examples:
+      layoutalg demo
+      layoutalg show WGMMA
+      layoutalg check "Copy(TmemTile((128, 64), 'f32'), Fragment((128, 64), 'f32', 'TCGEN05'))"
+      layoutalg explain "TMEM cannot be sliced along rows"
+
+    Every command takes --json. The exit status is 0 for success, 1 if the input was refused, and 2 if the command
+    or its input could not be read.
+    """

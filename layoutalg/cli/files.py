@@ -1,0 +1,99 @@
+"""Text as people save and paste it, and files that are written whole or not at all."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from layoutalg.diagnostics.rules.cli import FILE, USAGE
+
+_FILE_NAME = re.compile(r"[^\s()]*[/\\][^\s()]*|[^()\n]+\.(py|txt|log|npy|npz|json)", re.IGNORECASE)
+_MAX_TEXT_BYTES = 1 << 24
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def text_from(argument: str | None, what: str) -> str:
+    """The text that an argument stands for: itself, the file that it names, or standard input for `-` or nothing."""
+    if argument in (None, "-"):
+        if sys.stdin is None or (argument is None and sys.stdin.isatty()):
+            raise USAGE.error(f"give {what}, as an argument, in a file or on standard input; --help has examples")
+        text = _decoded(sys.stdin.buffer.read(_MAX_TEXT_BYTES + 1), "standard input")
+    elif (os.path.exists(argument) and not os.path.isdir(argument)) or _FILE_NAME.fullmatch(argument):
+        text = read_text(Path(argument))
+    else:
+        text = argument
+    if not text.strip():
+        raise USAGE.error(f"the input is empty, and should be {what}; --help has examples")
+    return text
+
+
+def read_text(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return _decoded(file.read(_MAX_TEXT_BYTES + 1), quoted(path))
+
+
+def _decoded(data: bytes, where: str) -> str:
+    if len(data) > _MAX_TEXT_BYTES:
+        raise FILE.error(f"{where} is over {_MAX_TEXT_BYTES >> 20} MiB, too long to be the text that was meant")
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise FILE.error(f"{where} is not text")
+    return text
+
+
+def quoted(path: Path) -> str:
+    return repr(str(path))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FILE.error(f"cannot read {quoted(path)}: {error.strerror or error}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is complete. Its folder is made if need be."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
+            with path.open("wb") as stream:
+                yield stream
+        else:
+            with _replacing(Path(os.path.realpath(path))) as file:
+                yield file
+    except OSError as error:
+        raise FILE.error(f"cannot write {quoted(path)}: {error.strerror or error}") from error
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".layoutalg-{os.urandom(6).hex()}.tmp")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path) as file:
+        file.write(text.encode())

@@ -1,0 +1,72 @@
+"""The names that an expression on the command line may use. Nothing else can be reached from one."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import layoutalg as la
+from layoutalg.diagnostics import LayoutError
+from layoutalg.diagnostics.arguments import fold, suggestion
+from layoutalg.diagnostics.rules.cli import EXPRESSION
+from layoutalg.hardware.dtypes import DTYPES, dtype_of
+from layoutalg.ir.operations import KINDS, REDUCTIONS
+
+_FUNCTIONS = {
+    fold(path.removeprefix("sparse.").removeprefix("scales.")): path
+    for names in (
+        "Copy Mma ReduceLoad Kernel Kernel.around",
+        "Fragment SmemTile GmemTile TmemTile DynamicSlice sparse.metadata_tile scales.scale_tile",
+        "Splat Strided Tiled TmemTiled Tiling Replicated Unreduced named tmem_layout Layout Layout.from_cute",
+        "compose coalesce complement right_inverse left_inverse transpose reshape broadcast reduce recast",
+        "logical_divide zipped_divide tiled_divide logical_product zipped_product tiled_product",
+        "blocked_product raked_product slice_layout swizzle_xor",
+    )
+    for path in names.split()
+}
+_CONSTANTS = {"true": True, "false": False, "none": None, "inf": math.inf, "nan": math.nan}
+# A shell takes the quotes off strings, so those from a fixed list may go without.
+_WORDS = ("smem", "gmem", "tmem", "registers", "jax", "cutlass", *KINDS, *REDUCTIONS)
+
+ATTRIBUTES = ("T", "parent", "layout", "shape", "dtype", "size", "src", "dst", "d", "a", "b", "metadata")
+METHODS = ("transpose", "replace", "bind", "reduce", "canonical")
+
+
+def function_named(path: list[str]) -> Any:
+    """The constructor with this dotted name, in any letter case and under any module."""
+    for name in ("".join(path[-2:]), path[-1]):
+        if found := _FUNCTIONS.get(fold(name)):
+            return reduce(getattr, found.split("."), la)
+    if (layout := _layout_named(path)) is not None:
+        return lambda *arguments, **options: la.named(layout, *arguments, **options)
+    known = [*_FUNCTIONS.values(), *la.layout_names()]
+    raise EXPRESSION.error(f"{'.'.join(path)} is not one of layoutalg's constructors{suggestion(path[-1], known)}")
+
+
+def value_named(path: list[str], variables: list[str]) -> Any:
+    """What a bare name such as `bf16`, `jnp.bfloat16`, `WGMMA` or `True` stands for."""
+    name = fold(path[-1])
+    if name in _CONSTANTS:
+        return _CONSTANTS[name]
+    if name in _WORDS:
+        return name
+    if (layout := _layout_named(path)) is not None:
+        return la.named(layout)
+    if name in _FUNCTIONS:
+        raise EXPRESSION.error(f"{'.'.join(path)} is a constructor; call it, as in {_FUNCTIONS[name]}(...)")
+    try:
+        return dtype_of(path[-1]).name
+    except LayoutError:
+        known = [*variables, *DTYPES, *(dtype.numpy_name for dtype in DTYPES.values()), *la.layout_names(), *_WORDS]
+        hint = suggestion(path[-1], known) or "; a string needs quotes"
+        raise EXPRESSION.error(f"the name {'.'.join(path)} is not defined{hint}") from None
+
+
+def _layout_named(path: list[str]) -> str | None:
+    name = ".".join(path)
+    try:
+        la.named(name)
+    except LayoutError as error:
+        return None if error.code == "unknown-name" else name  # any other error asks for parameters
+    return name

@@ -1,0 +1,36 @@
+"""What the command line reads and writes."""
+
+from layoutalg.diagnostics.problems import Rule
+
+_EVALUATE = "from layoutalg.cli.expressions import evaluate\n"
+_FILES = "import pathlib\nfrom layoutalg.cli import files\n"
+_MATRIX = "from layoutalg.cli.matrices import require_finite\n"
+
+EXPRESSION = Rule(
+    "cli-expression",
+    "layoutalg",
+    "the command line reads layoutalg's constructors and plain values, and runs no other code",
+    failing=_EVALUATE + 'evaluate("TmemTile((128, 64), input())")',
+    passing=_EVALUATE + "evaluate(\"TmemTile((128, 64), 'f32')\")",
+)
+FILE = Rule(
+    "cli-file",
+    "layoutalg",
+    "an input must exist and be readable without unpickling, and an output's folder must be writable",
+    failing=_FILES + 'files.read_text(pathlib.Path(files.__file__ + ".missing"))',
+    passing=_FILES + "files.read_text(pathlib.Path(files.__file__))",
+)
+MATRIX = Rule(
+    "cli-matrix",
+    "layoutalg",
+    "weights are a non-empty matrix of finite real numbers that the operand's type can hold",
+    failing=_MATRIX + 'require_finite(np.array([[1.0, np.nan]]), "weights")',
+    passing=_MATRIX + 'require_finite(np.array([[1.0, 2.0]]), "weights")',
+)
+USAGE = Rule(
+    "cli-usage",
+    "layoutalg",
+    "each command lists its arguments and options under --help",
+    failing="from layoutalg.cli.decode import number_in\nnumber_in('mov.b32 %r1, %r2;')",
+    passing="from layoutalg.cli.decode import number_in\nnumber_in('mov.b32 %r1, 136314896;')",
+)
