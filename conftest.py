@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import layoutalg.tiles  # noqa: F401  (else collecting its doctests imports each module a second time)
+
 if os.environ.get("LAYOUTALG_GPU") != "1":
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 

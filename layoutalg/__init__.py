@@ -39,6 +39,29 @@ if TYPE_CHECKING:
     from layoutalg.diagnostics import VerificationError as VerificationError
     from layoutalg.interop import from_jax as from_jax
     from layoutalg.interop import to_jax as to_jax
+    from layoutalg.ir import Copy as Copy
+    from layoutalg.ir import Kernel as Kernel
+    from layoutalg.ir import Mma as Mma
+    from layoutalg.ir import Plan as Plan
+    from layoutalg.ir import ReduceLoad as ReduceLoad
+    from layoutalg.planning import check as check
+    from layoutalg.planning import plan as plan
+    from layoutalg.planning import simulate as simulate
+    from layoutalg.tiles import DynamicSlice as DynamicSlice
+    from layoutalg.tiles import Fragment as Fragment
+    from layoutalg.tiles import GmemTile as GmemTile
+    from layoutalg.tiles import Replicated as Replicated
+    from layoutalg.tiles import SmemTile as SmemTile
+    from layoutalg.tiles import Splat as Splat
+    from layoutalg.tiles import Strided as Strided
+    from layoutalg.tiles import Tile as Tile
+    from layoutalg.tiles import Tiled as Tiled
+    from layoutalg.tiles import Tiling as Tiling
+    from layoutalg.tiles import TmemTile as TmemTile
+    from layoutalg.tiles import Unreduced as Unreduced
+    from layoutalg.tiles import layout_names as layout_names
+    from layoutalg.tiles import named as named
+    from layoutalg.tiles import tmem_layout as tmem_layout
     from layoutalg.tiles.named import layout_names as layout_names
     from layoutalg.tiles.registers import RegisterLayout as RegisterLayout
     from layoutalg.tiles.registers import Unreduced as Unreduced
@@ -47,7 +70,7 @@ if TYPE_CHECKING:
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        ".": "algebra diagnostics hardware ir scales sim sparse testing viz",
+        ".": "algebra diagnostics hardware interop ir planning scales sim sparse testing viz",
         "layoutalg.diagnostics": "Fix LayoutError Problem Report VerificationError",
         "layoutalg.algebra": "Layout blocked_product broadcast coalesce complement compose contiguous_run "
         "cosize first_difference is_injective is_surjective left_inverse "
@@ -55,7 +78,7 @@ __getattr__, __dir__ = lazy_exports(
         "reshape right_inverse slice_layout swizzle_xor tiled_divide tiled_product "
         "transpose zipped_divide zipped_product",
         "layoutalg.tiles": "Splat Strided Tiled Replicated Tiling named Fragment SmemTile GmemTile TmemTile Tile "
-        "DynamicSlice tmem_layout",
+        "DynamicSlice Unreduced layout_names tmem_layout",
         "layoutalg.tiles.registers": "RegisterLayout Unreduced",
         "layoutalg.tiles.named": "layout_names",
         "layoutalg.tiles.tmem_tiled": "TmemTiled",

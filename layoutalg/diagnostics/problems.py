@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 Origin = Literal["hardware", "layoutalg", "unconfirmed"]
@@ -65,10 +66,12 @@ class Problem:
     @property
     def fixes(self) -> tuple[Fix, ...]:
         """Changes that remove this problem and add none, best first. Computed when first asked for."""
-        fixes = self._fixes
-        if callable(fixes):
-            fixes = self._fixes = tuple(fixes())
+        fixes = self._fixes = tuple(self._candidates())
         return fixes
+
+    def _candidates(self) -> Iterator[Fix]:
+        with suppress(LayoutError):
+            yield from self._fixes() if callable(self._fixes) else self._fixes
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Problem) and (self.code, self.message) == (other.code, other.message)

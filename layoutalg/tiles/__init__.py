@@ -2,8 +2,8 @@
 
 from layoutalg.tiles.fragment import Fragment
 from layoutalg.tiles.linear import GmemTile, SmemTile
-from layoutalg.tiles.named import named
-from layoutalg.tiles.registers import RegisterLayout, Replicated, Splat, Strided, Tiled
+from layoutalg.tiles.named import layout_names, named
+from layoutalg.tiles.registers import RegisterLayout, Replicated, Splat, Strided, Tiled, Unreduced
 from layoutalg.tiles.tile import Tile
 from layoutalg.tiles.tiling import Tiling
 from layoutalg.tiles.tmem import TmemTile
@@ -23,6 +23,8 @@ __all__ = [
     "Tiled",
     "Tiling",
     "TmemTile",
+    "Unreduced",
+    "layout_names",
     "named",
     "tmem_layout",
 ]

@@ -107,11 +107,16 @@ class Tile:
 
     @property
     def layout(self) -> Layout:
-        """Where the elements are, in one CTA. A view that has no layout of its own raises: see `parent` and `box`."""
+        """Where the elements are, in one CTA. A view that has no layout of its own raises: see `parent` and `box`.
+
+        An axis that ends part of the way through a block keeps its padding.
+        """
         whole = self.storage.layout
         offset, digits = whole.offset, []
         for span in local_spans(self):
             part = None if span.dynamic else restrict(whole.digits[span.axis], span.start, span.size)
+            if part is None and span.size == self.storage.shape[span.axis]:
+                part = 0, whole.digits[span.axis]
             if part is None:
                 raise VIEW_HAS_NO_LAYOUT.error(
                     f"elements {span.start}:{span.reach} of axis {span.axis} do not step regularly, or move at run "
@@ -264,6 +269,16 @@ def local_spans(tile: Tile) -> tuple[Span, ...]:
 
 def is_whole(tile: Tile) -> bool:
     return all(span.size == tile.storage.shape[span.axis] for span in tile.spans)
+
+
+def may_overlap(tile: Tile) -> bool:
+    """False when each stride clears all smaller ones, so that no two elements can share a place."""
+    layout, reach = tile.storage.layout, 0
+    for stride, extent in sorted([(abs(stride), extent) for axis in layout.digits for extent, stride in axis]):
+        if extent > 1 and stride <= reach:
+            return True
+        reach += (extent - 1) * stride
+    return bool(layout.xor) and tile.storage.swizzle is None
 
 
 def label(tile: Tile, role: str) -> str:

@@ -1,0 +1,108 @@
+"""A verified answer to an operation."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import attrs
+
+from layoutalg.diagnostics import Report
+from layoutalg.ir.instructions import Instruction, TmemAllocate
+from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.ir.program import SCRATCH, Binding, Program
+
+
+@attrs.frozen
+class Step:
+    """The instructions of one operation end before index `stop`, and leave the fragments it wrote in `outputs`."""
+
+    stop: int
+    outputs: tuple[Binding, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@attrs.frozen(repr=False)
+class Plan:
+    """Machine-level instructions that do `op`, whose tiles are all named. Get one from `plan` or `from_json`.
+
+    `program` is all that a backend needs. `report` holds the warnings.
+    """
+
+    op: Operation | Kernel
+    program: Program
+    steps: tuple[Step, ...]
+    report: Report = attrs.field(factory=Report, eq=False)
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return self.op.ops if isinstance(self.op, Kernel) else (self.op,)
+
+    @property
+    def instructions(self) -> tuple[Instruction, ...]:
+        return self.program.instructions
+
+    @property
+    def target(self) -> str:
+        return self.program.target
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The shared memory that the plan overwrites, beyond its tiles."""
+        return sum(buffer.size for buffer in self.program.buffers if buffer.name == SCRATCH)
+
+    @property
+    def tmem_columns(self) -> int:
+        """The columns that a Kernel allocates; for a bare operation, those that its tiles take when packed."""
+        allocated = [step.columns for step in self.instructions if isinstance(step, TmemAllocate)]
+        ends = [(buffer.offset & 0xFFFF) + buffer.size for buffer in self.program.buffers if buffer.space == "tmem"]
+        return max(allocated + ends, default=0)
+
+    @property
+    def bank_conflicts(self) -> int:
+        """The extra passes through shared memory that bank conflicts cost a warp. 0 means that there are none."""
+        from layoutalg.hardware.banks import conflicts
+        from layoutalg.ir.accesses import shared_accesses
+
+        return sum(conflicts(addresses[None], size) for _, addresses, size in shared_accesses(self.program))
+
+    @property
+    def cost(self) -> int:
+        """By the weights of `layoutalg.hardware.costs`."""
+        from layoutalg.hardware import costs
+
+        issued = sum(costs.cost_of(instruction.NAME) for instruction in self.instructions)
+        return issued + costs.BANK_CONFLICT * self.bank_conflicts
+
+    def counts(self) -> dict[str, int]:
+        """How often each opcode occurs, which is how often a thread that takes every branch runs it."""
+        return dict(Counter(instruction.opcode for instruction in self.instructions))
+
+    def explain(self) -> str:
+        """The route that each operation takes, what it costs, and why each cheaper route was impossible."""
+        lines, start = [], 0
+        for op, step in zip(self.operations, self.steps, strict=True):
+            operands = ", ".join(f"{role}={tile.name} ({tile.memory})" for role, tile in op.tiles.items())
+            counts = Counter(instruction.opcode for instruction in self.instructions[start : step.stop])
+            lines += [f"{type(op).__name__}({operands}): {_listed(counts)}", *(f"  - {note}" for note in step.notes)]
+            start = step.stop
+        totals = f"{self.scratch_bytes} bytes of scratch, {self.bank_conflicts} bank conflicts"
+        return "\n".join([*lines, f"cost {self.cost}, {totals}, {self.tmem_columns} TMEM columns"])
+
+    def to_json(self) -> str:
+        from layoutalg.ir.plan_json import write
+
+        return write(self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Plan:
+        """Reads what `to_json` wrote, in this release or an earlier one, and checks and verifies it again."""
+        from layoutalg.planning.planner import restore
+
+        return restore(text)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.target}: {_listed(self.counts())}>"
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {opcode}" for opcode, count in counts.items()) or "no instructions"

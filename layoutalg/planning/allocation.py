@@ -1,0 +1,151 @@
+"""Packing tiles into one allocation of tensor memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.rules.kernels import TMEM_CAPACITY
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, TMEM_HALF_QUARTER, round_up
+from layoutalg.tiles import TmemTile
+from layoutalg.tiles.tmem import halves_used
+
+_SMALLEST_ALLOCATION = 32
+_BOTH = (0, TMEM_HALF_QUARTER)
+
+
+class Placement(NamedTuple):
+    """Where one tile lies. Add `address` to the allocation's to get the tile's base.
+
+    `halves` lists the 16-lane halves of each quarter that it occupies, `lane` included. `lifetime` is its first and
+    last step, or None for always.
+    """
+
+    column: int
+    columns: int
+    lane: int
+    halves: tuple[int, ...]
+    lifetime: tuple[int, int] | None
+
+    @property
+    def address(self) -> int:
+        return self.lane << 16 | self.column
+
+
+class Allocation(NamedTuple):
+    """`columns` is what to ask `tcgen05.alloc` for: a power of two, from 32 to 512."""
+
+    columns: int
+    placements: dict[str, Placement]
+
+    def _repr_svg_(self) -> str:
+        from layoutalg.viz import svg
+
+        return svg(self)
+
+
+def owned_columns(tile: TmemTile) -> int:
+    """A tile on half of each quarter owns an even number of columns, as its instructions touch at least two."""
+    columns = tile.columns
+    return columns + 1 if columns & 1 and len(halves_used(tile.storage.layout)) == 1 else columns
+
+
+def allocate(
+    tiles: Mapping[str, TmemTile | int] | Iterable[TmemTile],
+    lifetimes: Mapping[str, tuple[int, int]] | None = None,
+    same_lane: Iterable[Iterable[str]] = (),
+) -> Allocation:
+    """Packs named tiles, or bare numbers of columns, into one allocation.
+
+    Tiles whose `lifetimes` (first and last step) do not meet may share columns. So may two 64-row tiles, one being
+    moved to lane 16; the tiles of a `same_lane` group, such as the operands of one MMA, move together or not at all.
+
+    >>> allocation = allocate({"accumulator": 384, "a": 4, "b": 4, "c": 4})
+    >>> allocation.columns, allocation.placements["c"].column
+    (512, 392)
+    """
+    requests = _requests(tiles, lifetimes or {})
+    group_of = {name: {name} for name in requests}
+    for names in map(list, same_lane):
+        _refuse_unknown(names, requests, "same_lane")
+        merged = set().union(*(group_of[name] for name in names))
+        group_of.update(dict.fromkeys(merged, merged))
+    orders = (
+        sorted(requests, key=lambda name: (-requests[name].columns, -len(requests[name].halves))),
+        sorted(requests, key=lambda name: (-len(requests[name].halves), -requests[name].columns)),
+        sorted(requests, key=lambda name: requests[name].lifetime or (-1, -1)),
+    )
+    placed = min((_first_fit(requests, order, group_of) for order in orders), key=_end)
+    if (end := _end(placed)) > TMEM_COLUMNS:
+        raise TMEM_CAPACITY.error(f"{end} columns are needed, and there are {TMEM_COLUMNS}: {_holders(placed, end)}")
+    columns = max(_SMALLEST_ALLOCATION, 1 << (end - 1).bit_length()) if placed else 0
+    return Allocation(columns, {name: placed[name] for name in requests})
+
+
+def _requests(
+    tiles: Mapping[str, TmemTile | int] | Iterable[TmemTile], lifetimes: Mapping[str, tuple[int, int]]
+) -> dict[str, Placement]:
+    if not isinstance(tiles, Mapping):
+        listed = list(tiles) if isinstance(tiles, Iterable) else [tiles]
+        tiles = {getattr(tile, "name", None) or f"tile{at}": tile for at, tile in enumerate(listed)}
+        if len(tiles) < len(listed):
+            raise BAD_ARGUMENT.error("two of the tiles to allocate have the same name")
+    _refuse_unknown(lifetimes, tiles, "lifetimes")
+    requests = {}
+    for name, tile in tiles.items():
+        lifetime = None
+        if name in lifetimes:
+            steps = integers(lifetimes[name], f"the lifetime of {name!r}", 0)
+            if len(steps) != 2 or steps[0] > steps[1]:
+                raise BAD_ARGUMENT.error(f"the lifetime of {name!r} must be (first, last), not {steps}")
+            lifetime = steps[0], steps[1]
+        if isinstance(tile, TmemTile):
+            columns, halves = owned_columns(tile), tuple(sorted(halves_used(tile.storage.layout)))
+        else:
+            columns, halves = integer(tile, f"{name!r}, if it is not a TmemTile,", 1), _BOTH
+        requests[name] = Placement(0, columns, 0, halves, lifetime)
+    return requests
+
+
+def _refuse_unknown(names: Iterable[str], known: Mapping[str, object], where: str) -> None:
+    for name in names:
+        if name not in known:
+            raise BAD_ARGUMENT.error(f"{where} names {name!r}, which is not one of the tiles")
+
+
+def _first_fit(requests: dict[str, Placement], order: list[str], group_of: dict[str, set[str]]) -> dict[str, Placement]:
+    placed: dict[str, Placement] = {}
+    for name in order:
+        request, group = requests[name], group_of[name]
+        movable = all(requests[other].halves == (0,) for other in group)
+        lanes = {placed[other].lane for other in group if other in placed} or (_BOTH if movable else (0,))
+        rivals = sorted((p for p in placed.values() if _meet(request.lifetime, p.lifetime)), key=lambda p: p.column)
+        options = []
+        for lane in lanes:
+            column, halves = 0, tuple(half + lane for half in request.halves)
+            for other in (rival for rival in rivals if set(rival.halves) & set(halves)):
+                if column + request.columns > other.column:
+                    column = max(column, round_up(other.column + other.columns, TMEM_COLUMN_ALIGNMENT))
+            options.append(request._replace(column=column, lane=lane, halves=halves))
+        placed[name] = min(options)
+    return placed
+
+
+def _meet(one: tuple[int, int] | None, other: tuple[int, int] | None) -> bool:
+    return one is None or other is None or (one[0] <= other[1] and other[0] <= one[1])
+
+
+def _end(placed: dict[str, Placement]) -> int:
+    return max((placement.column + placement.columns for placement in placed.values()), default=0)
+
+
+def _holders(placed: dict[str, Placement], end: int) -> str:
+    last = next(placement for placement in placed.values() if placement.column + placement.columns == end)
+    return ", ".join(
+        f'"{name}" takes {at.column}:{at.column + at.columns}'
+        + (f" in steps {at.lifetime[0]} to {at.lifetime[1]}" if at.lifetime else "")
+        for name, at in sorted(placed.items(), key=lambda item: item[1][:4])
+        if _meet(at.lifetime, last.lifetime)
+    )

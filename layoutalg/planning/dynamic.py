@@ -1,0 +1,135 @@
+"""Slices whose start is known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from layoutalg.algebra.digits import evaluate, merge, restrict
+from layoutalg.diagnostics import Fix, Problem
+from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
+from layoutalg.hardware.memory import TMEM_LANE_STRIDE, VECTOR_BYTES, WORD_BITS
+from layoutalg.ir.operations import Operation
+from layoutalg.tiles import DynamicSlice, Tile
+from layoutalg.tiles.tile import label, pinned, rebuild
+from layoutalg.tiles.tmem import halves_used
+from layoutalg.tiles.views import Span
+
+if TYPE_CHECKING:
+    from layoutalg.ir.instructions import Instruction
+
+MAX_STARTS = 4096  # that are examined one by one; an axis with a single stride may have any number
+
+
+def variables(ops: Iterable[Operation]) -> dict[str, DynamicSlice]:
+    return {s.dynamic.name: s.dynamic for op in ops for tile in op.tiles.values() for s in tile.spans if s.dynamic}
+
+
+def at_starts(op: Operation, starts: dict[str, int]) -> Operation:
+    return op.map_tiles(partial(pinned, starts=starts))
+
+
+def shifts(tile: Tile, span: Span) -> Sequence[int] | None:
+    """How far the layout's values move at each start, before any swizzle; None if they do not all move alike."""
+    assert span.dynamic
+    digits, starts = merge(tile.storage.layout.digits[span.axis]), span.dynamic.starts
+    if len(digits) == 1 and digits[0][1] > 0:
+        return range(0, starts.stop * digits[0][1], starts.step * digits[0][1])
+    if len(starts) > MAX_STARTS:
+        return None
+
+    def window(start: int) -> tuple[int, Any]:
+        base = evaluate(digits, start)
+        return restrict(digits, start, span.size) or (
+            base,
+            [evaluate(digits, start + at) - base for at in range(span.size)],
+        )
+
+    windows = [window(span.start + start) for start in starts]
+    if any(steps != windows[0][1] for _, steps in windows):
+        return None
+    return [base - windows[0][0] for base, _ in windows]
+
+
+def _granule(tile: Tile) -> tuple[int, str]:
+    """What a shift of the layout's values must be a multiple of, and its name."""
+    storage = tile.storage
+    if storage.layout.xor:
+        return 1 << max(len(storage.layout.xor), max(storage.layout.xor).bit_length()), "swizzle patterns"
+    if storage.memory == "tmem":
+        return (WORD_BITS, "columns") if len(halves_used(storage.layout)) == 2 else (2 * WORD_BITS, "pairs of columns")
+    if storage.padded:
+        return VECTOR_BYTES, "padded runs of 16"
+    if storage.memory == "multimem" or storage.element.bits < 8:
+        return WORD_BITS // (2 if storage.element.bits == 6 else min(storage.element.bits, WORD_BITS)), "words"
+    return 1, "elements"
+
+
+def movement_problems(op: Operation) -> Iterator[Problem]:
+    """For loads and stores, where a start becomes an amount that is added to every address."""
+    for role, tile in op.tiles.items():
+        for span in tile.spans:
+            if span.dynamic:
+                moves, (granule, unit) = shifts(tile, span), _granule(tile)
+                sample = moves[:MAX_STARTS] if moves else ()
+                in_lanes = tile.memory == "tmem" and any(not 0 <= move < TMEM_LANE_STRIDE // 2 for move in sample)
+                if moves is None or in_lanes or any(move % granule for move in sample):
+                    yield DYNAMIC_SLICE_STEP.problem(
+                        f"starts of {span.dynamic.name!r} that are multiples of {span.dynamic.multiple_of} do not move "
+                        f"{label(tile, role)} by whole {unit}" + ", but to other lanes" * in_lanes,
+                        partial(_coarser, op, span.dynamic),
+                    )
+
+
+def _coarser(op: Operation, moving: DynamicSlice) -> Iterator[Fix]:
+    def changed(step: int, tile: Tile) -> Tile:
+        spans = tuple(
+            s._replace(dynamic=DynamicSlice(moving.name, s.size, step, moving.max_start))
+            if s.dynamic and s.dynamic.name == moving.name
+            else s
+            for s in tile.spans
+        )
+        return rebuild(type(tile), tile.storage, tile.recipe, spans)
+
+    for step in (moving.multiple_of << doublings for doublings in range(1, 8)):
+        if step <= moving.max_start:
+            yield Fix(f"promise that {moving.name!r} is a multiple of {step}", op.map_tiles(partial(changed, step)))
+
+
+def descriptor_problems(
+    op: Operation, rules: Callable[[Any], list[Problem]], expand: Callable[[Any], list[Instruction]]
+) -> list[Problem]:
+    """For `tcgen05.mma` and `.cp`: every start must be legal, and give the same instructions but for addresses."""
+    first = at_starts(op, {})
+    problems = [Problem(found.rule, found.message) for found in rules(first)]
+    for name, moving in variables([op]).items():
+        if any(problem.severity == "error" for problem in problems):
+            break
+        fixes = partial(_coarser, op, moving)
+        if len(moving.starts) > MAX_STARTS:
+            return [DYNAMIC_SLICE_STEP.problem(f"{name!r} has more than {MAX_STARTS} starts", fixes)]
+        outline = [with_offsets(instruction, lambda _: 0) for instruction in expand(first)]
+        for start in moving.starts[1:]:
+            moved = at_starts(op, {name: start})
+            known = {problem.code for problem in problems}
+            new = [found for found in rules(moved) if found.code not in known]
+            problems += [Problem(found.rule, f"where {name!r} is {start}, {found.message}", fixes) for found in new]
+            if any(found.severity == "error" for found in new):
+                break
+            if [with_offsets(instruction, lambda _: 0) for instruction in expand(moved)] != outline:
+                message = f"where {name!r} is {start}, the instructions differ from those at 0 in more than addresses"
+                return [*problems, DYNAMIC_SLICE_STEP.problem(message, fixes)]
+    return problems
+
+
+def with_offsets(value: Any, change: Callable[[Any], Any]) -> Any:
+    """An instruction with `change` applied to the offset of each of its addresses, in order."""
+    if hasattr(value, "offset"):
+        return attrs.evolve(value, offset=change(value.offset))
+    parts = {field.name: getattr(value, field.name) for field in attrs.fields(type(value))}
+    return attrs.evolve(
+        value, **{name: with_offsets(part, change) for name, part in parts.items() if attrs.has(type(part))}
+    )

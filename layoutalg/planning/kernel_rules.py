@@ -1,0 +1,128 @@
+"""What must hold between the operands of an operation, and between the operations of a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from layoutalg.diagnostics import Fix, Problem
+from layoutalg.diagnostics.rules import kernels as rules
+from layoutalg.ir.naming import fresh_name
+from layoutalg.ir.operations import Kernel, Mma, Operation
+from layoutalg.tiles import GmemTile, Tile
+from layoutalg.tiles.tile import label, renamed
+
+Box = tuple[tuple[int, int], ...]
+
+
+def cta_group_of(ops: Sequence[Operation]) -> int:
+    paired = any(
+        getattr(op, "cta_group", 1) == 2 or any(tile.storage.cta_split is not None for tile in op.tiles.values())
+        for op in ops
+    )
+    return 1 + paired
+
+
+def name_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
+    first: dict[str, Tile] = {}
+    ranges: dict[str, range] = {}
+    clashes: dict[str, str] = {}
+    for tile in (tile for op in ops for tile in op.tiles.values()):
+        if tile.name is not None and (other := first.setdefault(tile.name, tile)).storage != tile.storage:
+            clashes.setdefault(tile.name, f"both {other.parent!r} and {tile.parent!r}")
+        for moving in (span.dynamic for span in tile.spans if span.dynamic):
+            if (starts := ranges.setdefault(moving.name, moving.starts)) != moving.starts:
+                clashes.setdefault(moving.name, f"a start in both {starts} and {moving.starts}")
+    for name in ranges.keys() & first.keys():
+        clashes.setdefault(name, "both a tile and the start of a dynamic slice")
+    for name, meanings in clashes.items():
+        yield rules.NAME_CLASH.problem(f'"{name}" is {meanings}')
+
+
+def alias_problems(op: Mma) -> Iterator[Problem]:
+    d = op.d
+    for role in ("a", "metadata", "a_scale", "b_scale"):
+        tile = getattr(op, role)
+        same_buffer = tile is not None and (tile.storage is d.storage or (d.name is not None and tile.name == d.name))
+        if same_buffer and _common(_reach(tile), _reach(d)):
+            yield rules.OPERANDS_ALIAS.problem(f"{label(d, 'the accumulator')} is both d and {role}")
+
+
+def unnamed_problems(kernel: Kernel) -> Iterator[Problem]:
+    unnamed = [
+        f"{role} of operation {at}"
+        for at, op in enumerate(kernel.ops)
+        for role, tile in op.tiles.items()
+        if tile.name is None
+    ]
+    if unnamed:
+        listed = ", ".join(unnamed[:4]) + f" and {len(unnamed) - 4} more" * (len(unnamed) > 4)
+        yield rules.UNNAMED_TILE.problem(
+            f"there is no name= on {listed}",
+            lambda: [Fix("name each tile after its first use", with_all_names(kernel))],
+        )
+
+
+def with_all_names(kernel: Kernel) -> Kernel:
+    """Views of one unnamed tile get one name."""
+    taken: set[str | None] = {*kernel.tiles}
+    names: dict[int, str] = {}
+    for at, op in enumerate(kernel.ops):
+        for role, tile in op.tiles.items():
+            names.setdefault(id(tile.storage), tile.name or fresh_name(f"{role}{at}", taken))
+    return Kernel([op.map_tiles(lambda tile: renamed(tile, names[id(tile.storage)])) for op in kernel.ops])
+
+
+def cta_group_problems(kernel: Kernel, cta_group: int) -> Iterator[Problem]:
+    for at, op in enumerate(kernel.ops):
+        if isinstance(op, Mma) and op.cta_group != cta_group:
+            yield rules.CTA_GROUPS_MIXED.problem(f"operation {at} has cta_group=1, in a kernel for a pair of CTAs")
+
+
+def unwritten_problems(kernel: Kernel) -> Iterator[Problem]:
+    """Follows what is left unwritten of each buffer, as a list of boxes."""
+    unwritten: dict[str | None, list[Box]] = {}
+
+    def left_of(tile: Tile) -> list[Box]:
+        filled = isinstance(tile, GmemTile) or tile.storage.value is not None
+        return unwritten.setdefault(tile.name, [] if filled else [tile.parent.box])
+
+    for at, op in enumerate(kernel.ops):
+        for tile in {
+            tile.name: tile for tile in op.reads if any(_common(_reach(tile), box) for box in left_of(tile))
+        }.values():
+            box = next(part for box in left_of(tile) if (part := _common(_reach(tile), box)))
+            where = ", ".join(f"{start}:{stop}" for start, stop in box)
+            accumulating = isinstance(op, Mma) and tile is op.d
+            yield rules.READ_BEFORE_WRITE.problem(
+                f'operation {at} {"accumulates into" if accumulating else "reads"} "{tile.name}"[{where}], which nothing has written',
+                partial(_overwriting, kernel, at) if accumulating else None,
+            )
+        for tile in op.writes:
+            if not any(span.dynamic for span in tile.spans):
+                unwritten[tile.name] = [part for box in left_of(tile) for part in _without(box, tile.box)]
+
+
+def _overwriting(kernel: Kernel, at: int) -> Iterator[Fix]:
+    ops = list(kernel.ops)
+    ops[at] = ops[at].replace(accumulate=False)
+    yield Fix(f"pass accumulate=False to operation {at}, so that it starts from zero", Kernel(ops))
+
+
+def _reach(tile: Tile) -> Box:
+    return tuple((span.start, span.reach) for span in sorted(tile.spans))
+
+
+def _common(one: Box, other: Box) -> Box:
+    """Empty if the boxes do not meet."""
+    both = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=False))
+    return both if all(start < stop for start, stop in both) else ()
+
+
+def _without(box: Box, hole: Box) -> Iterator[Box]:
+    if not (cut := _common(box, hole)):
+        yield box
+    for axis, (start, stop) in enumerate(cut):
+        for side in ((box[axis][0], start), (stop, box[axis][1])):
+            if side[0] < side[1]:
+                yield (*cut[:axis], side, *box[axis + 1 :])

@@ -1,0 +1,127 @@
+"""Instructions being collected, and the choice between routes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.hardware import costs
+from layoutalg.hardware.memory import WORD_BITS
+from layoutalg.hardware.targets import Target
+from layoutalg.ir.instructions import Constant, Instruction
+
+T = TypeVar("T")
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+NOTHING = -1
+
+
+class Held(NamedTuple):
+    """Atoms in registers."""
+
+    atoms: Ints
+    where: Ints
+
+
+class Code:
+    """The instructions for one operation, which moves atoms of `atom_bits`."""
+
+    def __init__(self, target: Target, atom_bits: int, scratch_budget: int, next_register: int) -> None:
+        self.target = target
+        self.atom_bits = atom_bits
+        self.per_word = WORD_BITS // atom_bits
+        self.scratch_budget = scratch_budget
+        self.next_register = next_register
+        self.instructions: list[Instruction] = []
+        self.notes: list[str] = []
+        self.scratch_bytes = 0
+        self.bank_conflicts = 0
+        self._constants: dict[int, int] = {}
+
+    @property
+    def cost(self) -> int:
+        issued = sum(costs.cost_of(instruction.NAME) for instruction in self.instructions)
+        return issued + costs.BANK_CONFLICT * self.bank_conflicts
+
+    def register(self) -> int:
+        self.next_register += 1
+        return self.next_register - 1
+
+    def registers(self, count: int) -> tuple[int, ...]:
+        self.next_register += count
+        return tuple(range(self.next_register - count, self.next_register))
+
+    def add(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+
+    def constant(self, value: int) -> int:
+        if value not in self._constants:
+            self._constants[value] = self.register()
+            self.add(Constant(self._constants[value], value))
+        return self._constants[value]
+
+    def places(self, registers: Iterable[int]) -> Ints:
+        """The `where` of every atom of these registers, in order."""
+        return (np.array(tuple(registers), np.int64)[:, None] * self.per_word + np.arange(self.per_word)).reshape(-1)
+
+    def trial(self) -> Code:
+        """An empty continuation, to be adopted or dropped."""
+        trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register)
+        trial._constants = dict(self._constants)
+        return trial
+
+    def adopt(self, trial: Code) -> None:
+        self.instructions += trial.instructions
+        self.notes += [note for note in trial.notes if note not in self.notes]
+        self.next_register, self._constants = trial.next_register, trial._constants
+        self.scratch_bytes = max(self.scratch_bytes, trial.scratch_bytes)
+        self.bank_conflicts += trial.bank_conflicts
+
+    def cheapest(
+        self, routes: Iterable[tuple[str, Callable[[Code], T]]], later: Callable[[Code, T], int] | None = None
+    ) -> T:
+        """Tries each named route and keeps the cheapest. `later` prices what a route's result leaves to be done."""
+        tried = []
+        for name, route in routes:
+            trial = self.trial()
+            result = route(trial)
+            tried.append((name, trial, result))
+        if len(tried) == 1:
+            prices = [0]
+        else:
+            prices = [trial.cost + (later(trial, result) if later else 0) for _, trial, result in tried]
+        best = prices.index(min(prices))
+        name, trial, result = tried[best]
+        losers = [f"{other} would cost {price}" for (other, _, _), price in zip(tried, prices, strict=True)]
+        del losers[best]
+        trial.notes.insert(0, f"{name}, at a cost of {prices[best]}; {', '.join(losers)}" if losers else name)
+        self.adopt(trial)
+        return result
+
+
+def column_classes(mask: Bools) -> list[Ints]:
+    """The columns of `mask` that are not all false, grouped by their values."""
+    if mask.all():
+        return [np.arange(mask.shape[1])]
+    classes: dict[bytes, list[int]] = {}
+    for column, key in enumerate(np.packbits(mask.T, axis=1)):
+        classes.setdefault(key.tobytes(), []).append(column)
+    return [np.array(columns) for key, columns in classes.items() if any(key)]
+
+
+def first_holders(atoms: Ints) -> Ints:
+    """`atoms`, with every copy of an atom but the first blanked, so that it is written once."""
+    flat = atoms.reshape(-1)
+    first = np.empty(flat.max() + 2, np.int64)
+    first[flat[::-1]] = np.arange(flat.size - 1, -1, -1)
+    return np.where(first[flat] == np.arange(flat.size), flat, NOTHING).reshape(atoms.shape)
+
+
+def only(atoms: Ints, wanted: Ints) -> Ints:
+    """`atoms`, with those that are not in `wanted` blanked."""
+    keep = np.zeros(max(atoms.max(), wanted.max()) + 2, bool)
+    keep[wanted] = True
+    return np.where(keep[atoms], atoms, NOTHING)

@@ -1,0 +1,223 @@
+"""A `Copy` through registers: a source brings atoms to the threads that the destination wants them in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from layoutalg.hardware import costs
+from layoutalg.hardware.memory import LANES, THREADS, VECTOR_BYTES, WARPS, WORD_BITS
+from layoutalg.hardware.reductions import reduction_forms
+from layoutalg.ir.naming import name_of
+from layoutalg.ir.operations import Copy
+from layoutalg.planning.copy_rules import needs_pairs
+from layoutalg.planning.movement import access, tmem, views
+from layoutalg.planning.movement.access import Memory, Reduction
+from layoutalg.planning.movement.arrange import arrange, arranging_cost
+from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, first_holders, only
+from layoutalg.planning.movement.division import by_vectors
+from layoutalg.planning.movement.exchange import exchange
+from layoutalg.planning.movement.tmem import Cells, Cover
+from layoutalg.tiles import Tile
+from layoutalg.tiles.tables import scramble
+from layoutalg.tiles.tile import local_spans
+
+T = TypeVar("T")
+Registers = dict[str, tuple[int, ...]]
+Fetch = Callable[[Code, Ints], Ints]
+
+
+def expand_copy(code: Code, op: Copy, registers: Registers, cta_group: int) -> None:
+    """Adds the instructions to `code`, and rebinds a destination fragment in `registers`."""
+    _Mover(code, op, registers, cta_group).run()
+
+
+def write_fragment(code: Code, dst: Tile, registers: Registers, fetch: Fetch) -> None:
+    atoms = views.fragment_atoms(code, dst)
+    fetched = fetch(code, atoms)
+    kept = code.places(registers[name_of(dst)])[: atoms.shape[1]] if name_of(dst) in registers else NOTHING
+    inside = np.tile(atoms >= 0, (len(fetched) // THREADS, 1))
+    registers[name_of(dst)] = tuple(arrange(code, np.where(inside, fetched, kept)))
+
+
+class _Mover:
+    def __init__(self, code: Code, op: Copy, registers: Registers, cta_group: int) -> None:
+        self.code, self.op, self.registers = code, op, registers
+        src, dst = op.src, op.dst
+        self.split = src.cta_split if src.cta_split is not None else dst.cta_split
+        self.lone_writer = cta_group == 2 and self.split is None
+        on_chip = src if src.cta_split is not None else dst
+        self.shape = (*(span.size for span in local_spans(on_chip)), views.parts_of(code, src))
+        self.in_place = src.name == dst.name
+        self.source: Held | Memory | Cells | None = None
+        if src.memory == "tmem":
+            self.source = views.cells_of(code, src)
+        elif src.memory != "registers":
+            self.source = views.memory_of(code, src, self.split)
+        elif not src.storage.splat:
+            atoms = views.fragment_atoms(code, src)
+            places = code.places(registers[name_of(src)])[: atoms.shape[1]]
+            self.source = Held(atoms, np.broadcast_to(places, atoms.shape))
+
+    def run(self) -> None:
+        dst = self.op.dst
+        if dst.memory == "registers":
+            write_fragment(self.code, dst, self.registers, self._fetch)
+        elif dst.memory == "tmem":
+            self._write_tmem(views.cells_of(self.code, dst))
+        else:
+            self._write_memory(views.memory_of(self.code, dst, self.split, self.lone_writer))
+
+    def _fetch(self, code: Code, atoms: Ints) -> Ints:
+        source = self.source
+        if isinstance(source, Held):
+            return exchange(code, self.shape, source, atoms)
+        if isinstance(source, Memory):
+            return access.load(code, source, atoms)
+        if isinstance(source, Cells):
+            return self._fetch_tmem(code, source, atoms)
+        return self._fetch_splat(code, atoms)
+
+    def _fetch_splat(self, code: Code, atoms: Ints) -> Ints:
+        storage, part = self.op.src.storage, atoms % self.shape[-1]
+        room = storage.element.register_bits
+        if storage.value is None:
+            places = code.places(self.registers[name_of(self.op.src)])
+        else:
+            repeated = sum(storage.value << at for at in range(0, WORD_BITS, room))
+            places = code.places(code.constant(repeated >> at & 0xFFFFFFFF) for at in range(0, room, WORD_BITS))
+            # The constant fills its word, so an atom can come from the place that it goes to.
+            place = np.arange(atoms.shape[1]) % len(places)
+            part = np.where(place % (room // code.atom_bits) == part, place, part)
+        return np.where(atoms >= 0, places[part], NOTHING)
+
+    def _fetch_tmem(self, code: Code, cells: Cells, atoms: Ints) -> Ints:
+        def route(cover: Cover, trial: Code) -> Ints:
+            return exchange(trial, self.shape, tmem.load(trial, cells, cover), atoms)
+
+        options = list(tmem.covers(cells, _cells_to_read(cells, atoms), atoms))
+        direct = [cover for cover in options if _stays_in_thread(tmem.atoms_of(cells, cover), atoms)]
+        return code.cheapest(_named("tcgen05.ld", direct or options, route), arranging_cost)
+
+    def _write_tmem(self, cells: Cells) -> None:
+        held = self.source.atoms if isinstance(self.source, Held) else None
+
+        def route(cover: Cover, trial: Code) -> None:
+            for part in [cover] if held is not None or self.in_place else _batches(cover):
+                atoms = np.maximum(tmem.atoms_of(cells, part), NOTHING)
+                tmem.store(trial, cells, part, self._fetch(trial, atoms))
+
+        options = list(tmem.covers(cells, (cells.atoms >= 0).any(axis=2), held))
+        if held is not None:
+            options = [cover for cover in options if _stays_in_thread(held, tmem.atoms_of(cells, cover))] or options
+        elif not isinstance(self.source, Memory):
+            options = [min(options, key=len)]
+        self.code.cheapest(_named("tcgen05.st", options, route))
+
+    def _write_memory(self, memory: Memory) -> None:
+        code, source, op = self.code, self.source, self.op
+        element = op.dst.storage.element
+        reduction = Reduction(op.reduce, reduction_forms(memory.space, op.reduce, element)) if op.reduce else None
+
+        def dealt(order: Memory, trial: Code) -> None:
+            atoms = _deal(order, trial)
+            step = (
+                atoms.shape[1]
+                if self.in_place or isinstance(source, Held)
+                else costs.BATCH_REGISTERS // 2 * trial.per_word
+            )
+            for at in range(0, atoms.shape[1], step):
+                part = atoms[:, at : at + step]
+                access.store(trial, memory, Held(part, self._fetch(trial, part)), reduction)
+
+        def drained(cells: Cells, cover: Cover, trial: Code) -> None:
+            stored = np.zeros(np.prod(self.shape) + 1, bool)
+            for part in _batches(cover):
+                atoms, where = tmem.load(trial, cells, part)
+                atoms = first_holders(np.where(stored[atoms], NOTHING, atoms))
+                stored[atoms] = True
+                access.store(trial, memory, Held(atoms, where), reduction)
+
+        if isinstance(source, Held):
+            once = Held(first_holders(source.atoms), source.where)
+            if not needs_pairs(op) or not by_vectors(memory.table(once.atoms), code.atom_bits, [4])[1]:
+                access.store(code, memory, once, reduction)
+                return
+        if isinstance(source, Cells) and not needs_pairs(op):
+            everything = np.arange(np.prod(self.shape))[None]
+            options = list(tmem.covers(source, _cells_to_read(source, everything)))
+            code.cheapest(_named("tcgen05.ld", options, partial(drained, source)))
+            return
+        routes = [("threads take the destination's vectors in turn", partial(dealt, memory))]
+        if isinstance(source, Memory) and not reduction and not _same_vectors(source, memory, code):
+            routes.append(("threads take the source's vectors in turn", partial(dealt, source)))
+        code.cheapest(routes)
+
+
+def _named(
+    opcode: str, covers: Sequence[Cover], route: Callable[[Cover, Code], T]
+) -> list[tuple[str, Callable[[Code], T]]]:
+    return [(f"{opcode}: {tmem.describe(cover)}", partial(route, cover)) for cover in covers]
+
+
+def _batches(cover: Cover) -> Iterator[Cover]:
+    """Runs of `cover` that fit the register budget."""
+    batch: Cover = []
+    filled = 0
+    for transfer in cover:
+        if filled + transfer.registers > costs.BATCH_REGISTERS:
+            yield batch
+            batch, filled = [], 0
+        batch.append(transfer)
+        filled += transfer.registers
+    yield batch
+
+
+def _stays_in_thread(held: Ints, wanted: Ints) -> bool:
+    """Judged by one thread for each bit of the lane, which only ranks routes: `exchange` copes either way."""
+    lanes = (0, 1, 2, 4, 8, 16, 31)
+    threads = (warp + lane for warp in range(0, THREADS, LANES) for lane in lanes)
+    return all(set(wanted[thread][wanted[thread] >= 0].tolist()) <= set(held[thread].tolist()) for thread in threads)
+
+
+def _cells_to_read(cells: Cells, atoms: Ints) -> Bools:
+    """Each warp reads what it wants from its own quarter if a copy is there, and else the first copy is read."""
+    quarters = np.maximum(cells.atoms, NOTHING).reshape(WARPS, -1)
+    wanted = np.full_like(quarters, NOTHING)
+    elsewhere = atoms.reshape(-1)
+    if len(atoms) == THREADS:
+        by_warp = atoms.reshape(WARPS, -1)
+        wanted = np.stack([only(quarter, own) for quarter, own in zip(quarters, by_warp, strict=True)])
+        elsewhere = np.concatenate(
+            [own[only(own, quarter) < 0] for quarter, own in zip(quarters, by_warp, strict=True)]
+        )
+    if len(elsewhere):
+        wanted = np.maximum(wanted, first_holders(only(quarters, elsewhere)))
+    needed: Bools = (wanted >= 0).reshape(cells.atoms.shape).any(axis=2)
+    return needed
+
+
+def _vectors(memory: Memory, code: Code) -> tuple[Ints, Ints]:
+    """For each atom, the number of its 16-byte vector before any swizzle, and its place in that."""
+    vector, place = np.divmod(memory.addresses[0], VECTOR_BYTES * 8 // code.atom_bits)
+    return scramble(vector * VECTOR_BYTES, memory.xor) // VECTOR_BYTES, place
+
+
+def _same_vectors(one: Memory, other: Memory, code: Code) -> bool:
+    """Whether dealing by `one` could not help, because `other`'s vectors are its own, or it is a broadcast."""
+    (first, first_place), (second, second_place) = _vectors(one, code), _vectors(other, code)
+    alike = (first_place == second_place).all() and len(np.unique(first << 31 | second)) == len(np.unique(second))
+    return bool(alike) or len(np.unique(one.addresses[0])) < len(first)
+
+
+def _deal(memory: Memory, code: Code) -> Ints:
+    """Hands the memory's vectors to the threads in turn."""
+    vector, place = _vectors(memory, code)
+    turn, thread = np.divmod(np.unique(vector, return_inverse=True)[1], THREADS)
+    width = VECTOR_BYTES * 8 // code.atom_bits
+    atoms = np.full((THREADS, (turn.max() + 1) * width), NOTHING)
+    atoms[thread, turn * width + place] = np.arange(len(vector))
+    return atoms

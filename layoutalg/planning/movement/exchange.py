@@ -1,0 +1,119 @@
+"""From one register layout to another, by the cheapest route."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from layoutalg.hardware import costs
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, THREADS, VECTOR_BYTES, round_up
+from layoutalg.ir.instructions import Barrier
+from layoutalg.ir.program import SCRATCH
+from layoutalg.planning.movement import access, irregular_layouts, scratch_layouts
+from layoutalg.planning.movement.access import Memory
+from layoutalg.planning.movement.arrange import arranging_cost
+from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, first_holders, only
+from layoutalg.planning.movement.shuffles import by_movmatrix, by_shuffles, find
+
+_NEVER = 1000  # as the price of a bank conflict: more than any number of selects
+
+
+def exchange(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
+    """Brings `atoms` to their threads, and returns their `where`. `shape` is the array's, with an axis for atoms."""
+    found = find(held, atoms)
+    wanted = atoms >= 0
+    travelling = wanted & (found.thread != np.arange(THREADS)[:, None])
+    if not travelling.any():
+        code.notes.append("each thread already holds its elements, so registers are renamed or repacked")
+        return found.where
+    routes: list[tuple[str, Callable[[Code], Ints]]] = []
+    ruled_out = [f"not renaming or prmt alone: {_example(shape, atoms, travelling)}, which it does not hold"]
+    if (missing := wanted & (found.thread < 0)).any():
+        ruled_out.append(f"not movmatrix or shuffles: {_example(shape, atoms, missing)}, which only other warps hold")
+    else:
+        trial = code.trial()
+        if (where := by_movmatrix(trial, held, atoms)) is None:
+            ruled_out.append("not movmatrix: the layouts do not differ by transposed 8x8 blocks of 16 bits")
+        else:
+            routes.append(("movmatrix", partial(_adopt, trial, where)))
+        routes.append(("shuffles", lambda trial: by_shuffles(trial, found, atoms)))
+    if code.scratch_budget >= costs.MIN_SCRATCH:
+        routes.append(("through shared memory", lambda trial: through_scratch(trial, shape, held, atoms)))
+    else:
+        ruled_out.append(f"not shared memory: it needs {costs.MIN_SCRATCH} bytes, and has {code.scratch_budget}")
+    where = code.cheapest(routes, arranging_cost)
+    code.notes += ruled_out
+    return where
+
+
+def _adopt(trial: Code, where: Ints, code: Code) -> Ints:
+    code.adopt(trial)
+    return where
+
+
+def _example(shape: tuple[int, ...], atoms: Ints, among: Bools) -> str:
+    thread, position = divmod(int(among.argmax()), atoms.shape[1])
+    element = tuple(int(at) for at in np.unravel_index(atoms[thread, position], shape)[:-1])
+    return f"thread {thread} needs element {element}"
+
+
+def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
+    """Lays the atoms out as if all fitted, and then moves one window of that layout in each round."""
+    writer = Held(first_holders(only(held.atoms, atoms)), held.where)
+    attempts = []
+    for memory, block in layouts(code, shape, writer.atoms, atoms):
+        trial = code.trial()
+        where = _in_rounds(trial, memory._replace(buffer=SCRATCH, conflict_cost=_NEVER), block, writer, atoms)
+        attempts.append((trial, where))
+        if not trial.bank_conflicts:
+            break
+    trial, where = min(attempts, key=lambda attempt: attempt[0].bank_conflicts)
+    return _adopt(trial, where, code)
+
+
+def layouts(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints) -> Iterator[tuple[Memory, int]]:
+    """Layouts to try, best first, each with the atoms that a round should take a multiple of."""
+    line = BANKS * BANK_BYTES * 8 // code.atom_bits
+    if design := scratch_layouts.design(code, shape, writer, reader, code.scratch_budget * 8 // code.atom_bits):
+        yield Memory("shared", SCRATCH, design.addresses[None]), design.block
+    for memory in irregular_layouts.swizzled_orders(code, shape, writer, reader):
+        yield memory, line
+    yield irregular_layouts.coloured(code, prod(shape), writer, reader), line
+
+
+def _in_rounds(code: Code, memory: Memory, block: int, writer: Held, reader: Ints) -> Ints:
+    size = int(memory.table(reader).max()) + 1
+    budget = code.scratch_budget // VECTOR_BYTES * VECTOR_BYTES * 8 // code.atom_bits
+    if size <= budget:
+        window = size
+    elif block <= budget:
+        window = round_up(-(-size // -(-size // (budget // block * block))), block)
+    else:
+        window = 1 << budget.bit_length() - 1
+    code.scratch_bytes = round_up(window * code.atom_bits, 8 * VECTOR_BYTES) // 8
+    if window == size:
+        return _round(code, memory, writer, reader)
+
+    rounds, addresses = np.divmod(memory.addresses, window)
+    memory = memory._replace(addresses=addresses, xor=memory.xor if window.bit_count() == 1 else ())
+    written, read = (np.where(atoms >= 0, rounds[0, atoms], NOTHING) for atoms in (writer.atoms, reader))
+    where = np.full(reader.shape, NOTHING)
+    numbers = np.unique(read[read >= 0])
+    for number in numbers:
+        if number != numbers[0]:
+            code.add(Barrier())
+        sent, received = (np.flatnonzero((side == number).any(axis=0)) for side in (written, read))
+        part = Held(np.where(written[:, sent] == number, writer.atoms[:, sent], NOTHING), writer.where[:, sent])
+        arrived = _round(code, memory, part, np.where(read[:, received] == number, reader[:, received], NOTHING))
+        where[:, received] = np.maximum(where[:, received], arrived)
+    code.notes.append(f"in {len(numbers)} rounds; one round would need {size * code.atom_bits // 8} bytes of scratch")
+    return where
+
+
+def _round(code: Code, memory: Memory, writer: Held, reader: Ints) -> Ints:
+    access.store(code, memory, writer)
+    code.add(Barrier())
+    return access.load(code, memory, reader)

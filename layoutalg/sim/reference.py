@@ -1,0 +1,80 @@
+"""What each operation means, on logical arrays. Nothing here knows a layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.ir.operations import Copy, Mma, Operation, ReduceLoad
+from layoutalg.tiles import Tile
+
+Array = NDArray[Any]
+_REDUCTIONS: dict[str, Any] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+_KEPT_PAIRS = np.array([(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)])
+_S32 = np.iinfo(np.int32)
+
+
+def is_arithmetic(op: Operation) -> bool:
+    return not isinstance(op, Copy) or op.reduce is not None
+
+
+def numbers_for(op: Operation, role: str, random: np.random.Generator) -> Array:
+    """Legal values for one operand, on which the operation is exact in any order of summation."""
+    tile: Tile = getattr(op, role)
+    element = tile.storage.element
+    if role == "metadata":
+        pairs = _KEPT_PAIRS[[0, -1]] if isinstance(op, Mma) and op.a.dtype == "tf32" else _KEPT_PAIRS
+        return pairs[random.integers(len(pairs), size=tile.shape[:-1])]
+    if role.endswith("_scale"):
+        return 2.0 ** random.integers(-1, 2, tile.shape)
+    if element.category == "float":
+        largest = 2 if role in ("a", "b") else 1 << 20 if isinstance(op, ReduceLoad) else 100
+        return random.integers(-largest, largest + 1, tile.shape)
+    limits = np.iinfo(element.numpy_name)
+    if isinstance(op, Mma) and role == "d" and op.saturate:
+        return random.choice([limits.min + 1, 0, limits.max - 1], tile.shape)
+    if isinstance(op, Mma) and role == "d":
+        return random.integers(-1000, 1000, tile.shape)
+    return random.integers(limits.min, limits.max, tile.shape, np.dtype(element.numpy_name), endpoint=True)
+
+
+def results(op: Operation, operands: dict[str, Array]) -> dict[str, Array]:
+    """The new value of each operand that is written, from the old values, by role."""
+    if isinstance(op, Mma):
+        return {"d": _mma(op, {role: array.astype(np.float64) for role, array in operands.items()})}
+    if isinstance(op, ReduceLoad):
+        return {"dst": operands["src"], "rows": _REDUCTIONS[op.reduce].reduce(operands["src"], axis=1)}
+    assert isinstance(op, Copy)
+    return {"dst": _REDUCTIONS[op.reduce](operands["dst"], operands["src"]) if op.reduce else operands["src"]}
+
+
+def _mma(op: Mma, operands: dict[str, Array]) -> Array:
+    a, b = operands["a"], operands["b"]
+    if "metadata" in operands:
+        a = _dense(a, operands["metadata"].astype(int))
+    if "a_scale" in operands:
+        a = a * operands["a_scale"].repeat(a.shape[1] // operands["a_scale"].shape[1], axis=1)
+        b = b * operands["b_scale"].repeat(b.shape[0] // operands["b_scale"].shape[1], axis=1).T
+    total: Array = (-1) ** (op.negate_a + op.negate_b) * (a @ b) + (operands["d"] if op.accumulate else 0)
+    return np.clip(total, _S32.min, _S32.max) if op.saturate else total
+
+
+def _dense(stored: Array, metadata: Array) -> Array:
+    rows, groups, _ = metadata.shape
+    if stored.shape[1] == groups:  # tf32 keeps one of two, and names it by both of its halves
+        metadata, places = metadata[..., :1] // 2, 2
+    else:
+        places = 4
+    kept = stored.reshape(rows, groups, metadata.shape[2], -1)
+    dense = np.zeros((rows, groups, places, kept.shape[3]))
+    np.put_along_axis(dense, metadata[..., None], kept, axis=2)
+    return dense.reshape(rows, -1)
