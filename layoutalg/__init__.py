@@ -62,9 +62,7 @@ if TYPE_CHECKING:
     from layoutalg.tiles import layout_names as layout_names
     from layoutalg.tiles import named as named
     from layoutalg.tiles import tmem_layout as tmem_layout
-    from layoutalg.tiles.named import layout_names as layout_names
     from layoutalg.tiles.registers import RegisterLayout as RegisterLayout
-    from layoutalg.tiles.registers import Unreduced as Unreduced
     from layoutalg.tiles.tmem_tiled import TmemTiled as TmemTiled
 
 __getattr__, __dir__ = lazy_exports(

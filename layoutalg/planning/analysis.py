@@ -197,8 +197,9 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
 
     The keys are the names of those that `named` knows, and each `tcgen05.ld` shape whose own result is a layout.
 
-    >>> [name for name in direct_layouts(TmemTile((64, 8), "f32")) if name.isupper()]
-    ['WGMMA']
+    >>> found = direct_layouts(TmemTile((64, 8), "f32"))
+    >>> "WGMMA" in found, "WGMMA_TRANSPOSED" in found, "16x64b" in found, "32x32b" in found
+    (True, False, True, False)
     """
     if not isinstance(tile, TmemTile):
         raise BAD_ARGUMENT.error(f"direct_layouts takes a TmemTile, not {tile!r}")
