@@ -256,7 +256,7 @@ def _span(pick: Any, name: str, extent: int) -> tuple[int, int, int]:
     shown = ":".join("" if end is None else str(end) for end in (*ends, *([step] if step != 1 else [])))
     if not step or any(end is not None and abs(end) > extent for end in ends):
         raise COORDINATE.error(f"{shown} is not a slice of input {name!r}, of extent {extent}")
-    start, stop, _ = slice(*ends, step).indices(extent)
+    start, stop, _ = slice(ends[0], ends[1], step).indices(extent)
     count = -((start - stop) // step)
     if count < 1:
         raise COORDINATE.error(f"the slice {shown} of input {name!r} is empty")

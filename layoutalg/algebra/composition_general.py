@@ -19,7 +19,7 @@ from layoutalg.algebra.layout import (
     with_outputs,
 )
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix, tidy
-from layoutalg.algebra.xor import Xor, after, is_power_of_two, scramble, set_bits, trim, width
+from layoutalg.algebra.xor import Xor, after, is_power_of_two, scramble, set_bits, trim, width, written
 from layoutalg.diagnostics.rules.algebra import AXES, OUT_OF_DOMAIN
 
 
@@ -79,7 +79,7 @@ def _covering(a: Layout, b: Layout, extend: bool) -> Layout:
     """`a`, once it is known that every value of `b` is one of its points."""
     digits = list(a.digits)
     for at, (name, extent) in enumerate(zip(a.inputs, a.shape, strict=True)):
-        if at and b.radices[at - 1] <= extent:
+        if (at and b.radices[at - 1] <= extent) or _clearly_below(b, at, extent):
             continue
         low, high = output_bounds(b, at)
         if low < 0 or (high >= extent and not extend):
@@ -89,6 +89,20 @@ def _covering(a: Layout, b: Layout, extend: bool) -> Layout:
         if high >= extent:
             digits[at] = grow(digits[at], high + 1)
     return with_inputs(a, tuple(digits), a.inputs)
+
+
+def _clearly_below(b: Layout, output: int, extent: int) -> bool:
+    """A quick proof that an output of a swizzled `b` stays in range, even if every bit that can change is set."""
+    digits, place = flat_digits(b), output_places(b.radices)[output]
+    low, high = bounds(digits, b.offset)
+    if not b.xor or low < 0 or not all(map(is_power_of_two, b.radices)):
+        return False
+    changed = written(b.xor)
+    if output:
+        modulus = place * b.radices[output - 1]
+        high = bounds([(count, stride % modulus) for count, stride in digits], b.offset % modulus)[1]
+        changed %= modulus
+    return (high | ((1 << changed.bit_length()) - 1)) // place < extent
 
 
 def _by_digits(a: Layout, b: Layout) -> Layout | None:
@@ -168,7 +182,7 @@ def _move_outward(xor: Xor, digits: Digits, offset: int) -> Xor | None:
         return is_power_of_two(own) and sum((extent - 1) * (stride % (2 * own)) for extent, stride in others) < own
 
     images: dict[int, int] = {}
-    involved = set()
+    involved: set[int] = set()
     for source, image in enumerate(xor):
         if targets := [bit for bit in set_bits(image ^ (1 << source)) if strides[bit]]:
             involved.update(targets, (source,))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digit, Digits, places_of
+from layoutalg.algebra.factors import divisors, prime_factors
 from layoutalg.algebra.layout import Layout, flat_digits, point_at, trusted, unpack
 from layoutalg.algebra.linear import Matrix, from_matrix
 from layoutalg.algebra.xor import Xor, inverse, is_power_of_two, scramble
@@ -14,7 +14,6 @@ from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.algebra import NO_LAYOUT, UNDECIDED
 
 MAX_ENUMERATION = 1 << 18
-_MAX_TRIAL_DIVISOR = 1 << 16
 _VALUES_SHOWN = 8
 _EARLY_POINTS = 64
 
@@ -129,33 +128,10 @@ def _swizzled_candidates(function: Function, swizzles: Iterable[Xor]) -> Iterato
 def _read_digits(at: Callable[[int], int], origin: int, place: int, extent: int) -> Digits:
     """A merged digit ends where the values first leave their line, and that can only be at a divisor of the extent."""
     digits: list[Digit] = []
-    primes = _prime_factors(extent)
+    primes = prime_factors(extent)
     while extent > 1:
         stride = at(place) - origin
-        run = next(n for n in _divisors(extent, primes) if n == extent or at(place * n) != origin + n * stride)
+        run = next(n for n in divisors(extent, primes) if n == extent or at(place * n) != origin + n * stride)
         digits.append((run, stride))
         place, extent = place * run, extent // run
     return tuple(digits)
-
-
-def _divisors(number: int, primes: list[int]) -> Iterator[int]:
-    """Those above 1, in increasing order."""
-    waiting = [(prime, at) for at, prime in enumerate(primes) if number % prime == 0]
-    while waiting:
-        divisor, first = heapq.heappop(waiting)
-        yield divisor
-        for at in range(first, len(primes)):
-            if number % (divisor * primes[at]) == 0:
-                heapq.heappush(waiting, (divisor * primes[at], at))
-
-
-def _prime_factors(number: int) -> list[int]:
-    """In increasing order. What has no factor below 2**16 counts as prime."""
-    primes, trial = [], 2
-    while trial * trial <= number and trial < _MAX_TRIAL_DIVISOR:
-        if number % trial == 0:
-            primes.append(trial)
-            while number % trial == 0:
-                number //= trial
-        trial += 1 if trial == 2 else 2
-    return [*primes, number] if number > 1 else primes

@@ -24,6 +24,11 @@ class Matrix(NamedTuple):
             mask |= basis
         return mask
 
+    @property
+    def distinct_values(self) -> int:
+        span = Span()
+        return 1 << sum(span.add(basis) is None for basis in self.bases)
+
 
 def bit_strides(digits: Digits, offset: int) -> list[int] | None:
     """What each bit of each digit toggles in the sum, if no two of them, nor the least sum, share a bit."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
-from math import gcd, prod
+from math import gcd
 
 from layoutalg.algebra.complements import complement
 from layoutalg.algebra.composition import compose
-from layoutalg.algebra.digits import Digits, bounds, grow
+from layoutalg.algebra.digits import Digits, extent_of, grow
 from layoutalg.algebra.fitting import Function, fit
 from layoutalg.algebra.image import packed_bounds
 from layoutalg.algebra.layout import Layout, flat_digits, mode_names, require_layout, trusted, with_inputs
@@ -20,6 +20,8 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 Tiler = Layout | int | Sequence[Layout | int | None]
 Halves = tuple[Layout, tuple[Digits, ...], tuple[Digits, ...]]  # the result, its inner modes and its outer modes
+
+_POINT = trusted((), ())
 
 
 def logical_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
@@ -129,21 +131,27 @@ def _halves(result: Layout, count: int) -> Halves:
 def _divide(a: Layout, b: Tiler, extend: bool) -> Halves:
     require_layout(a, "a")
     extend = flag(extend, "extend")
-    if not _is_by_mode(b):
-        tile = _tile(b)
-        return _halves(compose(a, _tiles_of(tile, a.size, "a", extend), extend=extend), len(tile.inputs))
-    axes, inner, outer = [], [], []
+    if _is_by_mode(b):
+        return _divide_by_mode(a, [tile or _POINT for tile in _tiles_by_mode(a, b)], extend)
+    tile = _tile(b)
+    return _halves(compose(a, _tiles_of(tile, a.size, "a", extend), extend=extend), len(tile.inputs))
+
+
+def _divide_by_mode(a: Layout, tiles: list[Layout], extend: bool) -> Halves:
+    """Composes `a` with one index layout for all its inputs, so that a swizzle sees them together."""
+    axes: list[Digits] = []
+    inner: list[Digits] = []
+    outer: list[Digits] = []
     offset, place = 0, 1
-    for name, digits, extent, tile in zip(a.inputs, a.digits, a.shape, _tiles_by_mode(a, b), strict=True):
-        tile = tile or trusted((), ())
+    for name, digits, extent, tile in zip(a.inputs, a.digits, a.shape, tiles, strict=True):
         both = _tiles_of(tile, extent, f"input {name!r}", extend)
         if both.xor:
             raise BAD_ARGUMENT.error(f"the tile of input {name!r} is swizzled; only a whole layout's tile can be")
-        axes.append(grow(digits, bounds(flat_digits(both), both.offset)[1] + 1))
+        axes.append(grow(digits, packed_bounds(both)[1] + 1))
         for modes, half in zip((inner, outer), _halves(both, len(tile.inputs))[1:], strict=True):
             modes.append(tuple((count, step * place) for count, step in sum(half, ())))
         offset += both.offset * place
-        place *= prod(count for count, _ in axes[-1])
+        place *= extent_of(axes[-1])
     index = trusted(mode_names(2 * len(axes)), (*inner, *outer), offset=offset)
     return _halves(compose(with_inputs(a, tuple(axes)), index), len(axes))
 
@@ -165,7 +173,7 @@ def _multiply(a: Layout, b: Tiler) -> Halves:
         return _halves(_add(a, _shifts(a, _tile(b))), len(a.inputs))
     result = a
     for digits, tile in zip(a.digits, tiles := _tiles_by_mode(a, b), strict=True):
-        shifts = _shifts(with_inputs(a, (digits,)), tile) if tile else trusted((), ())
+        shifts = _shifts(with_inputs(a, (digits,)), tile) if tile else _POINT
         result = _add(result, with_inputs(shifts, (flat_digits(shifts),)))
     result, own, copies = _halves(result, len(a.inputs))
     # An input that is left alone counts among the outer modes.

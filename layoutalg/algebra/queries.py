@@ -10,7 +10,7 @@ from layoutalg.algebra.axes import Axis, named_shape, positions
 from layoutalg.algebra.composition_general import output_bounds
 from layoutalg.algebra.digits import Digits, bounds, merge, places_of
 from layoutalg.algebra.fitting import MAX_ENUMERATION, require_enumerable
-from layoutalg.algebra.image import by_stride, collision, echelon, packed_bounds, solutions, without_swizzle
+from layoutalg.algebra.image import by_stride, collision, packed_bounds, solutions, without_swizzle
 from layoutalg.algebra.layout import Layout, Point, flat_digits, pack, point_at, require_layout, with_inputs
 from layoutalg.algebra.linear import Matrix, bit_strides, matrix
 from layoutalg.algebra.xor import Span, scramble, set_bits, square, written
@@ -52,7 +52,7 @@ def is_surjective(a: Layout, shape: int | Sequence[int] | None = None) -> bool:
     box = tuple(high + 1 for _, high in ranges)
     if any(low for low, _ in ranges) or wanted not in (None, box) or prod(box) > a.size:
         return False
-    if box[1:] == a.radices and (plain := without_swizzle(a)):
+    if box[1:] == a.radices and matrix(a) is None and (plain := without_swizzle(a)):
         return _unbroken_reach(plain[1]) == prod(box)
     return _distinct_values(a) == prod(box)
 
@@ -111,7 +111,7 @@ def _unbroken_reach(digits: Digits) -> int:
 
 def _distinct_values(a: Layout) -> int:
     if found := matrix(a):
-        return 1 << len(echelon(found))
+        return found.distinct_values
     moving = with_inputs(a, (tuple(digit for digit in flat_digits(a) if digit[1]),))
     if collision(moving) is None:
         return moving.size

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.algebra.digits import Digits, bounds, merge
-from layoutalg.algebra.layout import Layout, flat_digits, unpack
+from layoutalg.algebra.layout import Layout, flat_digits
 from layoutalg.algebra.xor import moves, width
 from layoutalg.diagnostics.rules.algebra import TOO_LARGE
 
 Table = NDArray[np.int64]
-Steps = Sequence[tuple[int, tuple[int, ...]]]  # each digit's extent, and its stride in each output
 
 MAX_TABLE = 1 << 26
 VALUE_BITS = 62  # one bit short of int64, so that the difference of two values fits too
-_LONG_ROW = 1024  # long enough that NumPy's cost for each row does not count
+_FEW = 32
 _MAX_RANK = 64  # NumPy's own limit
 
 
 def table(layout: Layout) -> Table:
     if not layout.radices:
         return packed_table(layout)
-    steps = _steps_by_output(layout)
-    if steps is not None:
-        return _outer_sums(unpack(layout.offset, layout.radices), steps).T
+    _require_tabulable(layout)
+    columns = np.empty((len(layout.outputs), layout.size), np.int64)
+    if separate := _digits_by_output(layout):
+        for column, (offset, digits) in zip(columns, separate, strict=True):
+            _fill(column, offset, digits)
+        return columns.T
     values = packed_table(layout)
-    columns = np.empty((len(layout.outputs), len(values)), np.int64)
     for at in range(len(layout.radices), 0, -1):
         quotients = values // layout.radices[at - 1]
         np.subtract(values, quotients * layout.radices[at - 1], out=columns[at])
@@ -45,40 +46,49 @@ def grid(layout: Layout) -> Table:
 
 def packed_table(layout: Layout) -> Table:
     """The packed values in flat-index order."""
-    steps = [(extent, (stride,)) for extent, stride in _checked_digits(layout)]
-    return scramble_all(layout.xor, _outer_sums((layout.offset,), steps)[0])
+    _require_tabulable(layout)
+    return scramble_all(layout.xor, _fill(np.empty(layout.size, np.int64), layout.offset, flat_digits(layout)))
 
 
-def _steps_by_output(layout: Layout) -> Steps | None:
-    """What each digit adds to each output, if nothing is swizzled and no output carries into another."""
-    _checked_digits(layout)
-    steps = [(extent, unpack(stride, layout.radices)) for extent, stride in flat_digits(layout) if extent > 1]
-    start = unpack(layout.offset, layout.radices)
-    for at, radix in enumerate(layout.radices, 1):
-        if start[at] + sum((extent - 1) * strides[at] for extent, strides in steps) >= radix:
+def _digits_by_output(layout: Layout) -> list[tuple[int, Digits]] | None:
+    """Each output's own offset and digits, if nothing is swizzled and no output carries into another."""
+    digits, offset = flat_digits(layout), layout.offset
+    columns = []
+    for radix in reversed(layout.radices):
+        own = tuple([(extent, stride % radix) for extent, stride in digits])
+        if layout.xor or bounds(own, offset % radix)[1] >= radix:
             return None
-    return None if layout.xor else steps
+        columns.append((offset % radix, own))
+        digits, offset = tuple([(extent, stride // radix) for extent, stride in digits]), offset // radix
+    return [(offset, digits), *reversed(columns)]
 
 
-def _outer_sums(start: tuple[int, ...], steps: Steps) -> Table:
-    """One row of sums for each entry of `start`. The fast and the slow digits meet in a single pass over the result."""
-    cut, fast_points = 0, 1
-    while cut < len(steps) and fast_points < _LONG_ROW:
-        fast_points *= steps[cut][0]
-        cut += 1
-    fast = _sums(start, steps[:cut])
-    if cut == len(steps):
-        return fast
-    slow = _sums((0,) * len(start), steps[cut:])
-    return (slow[:, :, None] + fast[:, None, :]).reshape(len(start), -1)
+def _fill(out: Table, offset: int, digits: Digits) -> Table:
+    """Writes the sums of the digits. Each NumPy call adds several digits to all that came before."""
+    groups = _groups(merge(digits))
+    values = next(groups) + offset
+    for group in groups:
+        size = len(group) * len(values)
+        target = out.reshape(len(group), -1) if size == len(out) else None
+        values = np.add(group[:, None], values, out=target).ravel()
+        if target is not None:
+            return out
+    out[:] = values
+    return out
 
 
-def _sums(start: tuple[int, ...], steps: Steps) -> Table:
-    values = np.array(start, np.int64)[:, None]
-    for extent, strides in steps:
-        multiples = np.array(strides, np.int64)[:, None, None] * np.arange(extent)[:, None]
-        values = (multiples + values[:, None, :]).reshape(len(start), -1)
-    return values
+def _groups(digits: Digits) -> Iterator[Table]:
+    """The sums of each run of digits. For a few points, Python is quicker than a NumPy call for each digit."""
+    run = [0]
+    for extent, stride in digits:
+        if len(run) * extent > _FEW and len(run) > 1:
+            yield np.array(run, np.int64)
+            run = [0]
+        if extent > _FEW:
+            yield np.arange(extent) * stride
+        else:
+            run = [value + digit * stride for digit in range(extent) for value in run]
+    yield np.array(run, np.int64)
 
 
 def scramble_all(xor: Sequence[int], values: Table) -> Table:
@@ -89,12 +99,10 @@ def scramble_all(xor: Sequence[int], values: Table) -> Table:
     return result
 
 
-def _checked_digits(layout: Layout) -> Digits:
+def _require_tabulable(layout: Layout) -> None:
     if layout.size > MAX_TABLE:
         raise TOO_LARGE.error(f"a table holds at most {MAX_TABLE} points, and this layout has {layout.size}")
-    digits = merge(flat_digits(layout))
-    low, high = bounds(digits, layout.offset)
+    low, high = bounds(flat_digits(layout), layout.offset)
     bits = max(max(-low, high, *layout.radices).bit_length(), width(layout.xor))
     if bits > VALUE_BITS:
         raise TOO_LARGE.error(f"a table holds values of at most {VALUE_BITS} bits, and this layout needs {bits}")
-    return digits

@@ -8,10 +8,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from layoutalg.algebra.comparison import first_difference
-from layoutalg.algebra.composition_general import output_bounds
-from layoutalg.algebra.image import echelon
 from layoutalg.algebra.layout import Layout, axis_names, pack, require_layout, unpack
-from layoutalg.algebra.linear import Matrix, from_matrix
+from layoutalg.algebra.linear import Matrix, from_matrix, matrix
 from layoutalg.algebra.xor import is_power_of_two, next_power_of_two
 from layoutalg.diagnostics.arguments import flag, integers
 from layoutalg.diagnostics.rules.algebra import MALFORMED, NOT_TRITON
@@ -84,19 +82,18 @@ def to_triton(layout: Layout, shape: Sequence[int] | None = None, *, rename: boo
     vectors = [vector for axis in bases for vector in axis]
     inputs, outputs = layout.inputs, layout.outputs
     if shape is None:
-        shape = [next_power_of_two(n) for n in (output_bounds(layout, 0)[1] + 1, *layout.radices)]
+        shape = [next_power_of_two(n) for n in (max((v[0] for v in vectors), default=0) + 1, *layout.radices)]
     extents = integers(shape, "the shape", 1)
     if len(extents) != len(outputs):
         raise MALFORMED.error(f"the shape {extents} must have an extent for each of the outputs {outputs}")
     sizes = _sizes(vectors, outputs, dict(zip(outputs, extents, strict=True)))
     found = Matrix(0, [pack(vector, sizes[1:]) for vector in vectors])
-    linear = from_matrix(found, inputs, layout.shape, outputs, sizes[1:])
-    if (point := first_difference(layout, linear)) is not None:
-        raise NOT_TRITON.error(f"at {point} the value is {layout(point)}, but the XOR of the bases is {linear(point)}")
+    if layout.radices != sizes[1:] or matrix(layout) is None:
+        _require_same(layout, from_matrix(found, inputs, layout.shape, outputs, sizes[1:]))
     if flag(rename, "rename"):
         inputs, outputs = (_renamed(side, {"slot": "register"}, "d", "dim") for side in (inputs, outputs))
     listed = [(name, list(map(list, axis))) for name, axis in zip(inputs, bases, strict=True)]
-    return TritonBases(listed, list(outputs), list(sizes), 1 << len(echelon(found)) == prod(sizes))
+    return TritonBases(listed, list(outputs), list(sizes), found.distinct_values == prod(sizes))
 
 
 def _parts(source: Any, outputs: Any) -> tuple[list[tuple[Any, list[Any]]], Any]:
@@ -157,6 +154,11 @@ def _bases(layout: Layout) -> list[list[tuple[int, ...]]]:
         bases.append([unpack(value, layout.radices) for value in values])
         place *= extent
     return bases
+
+
+def _require_same(layout: Layout, linear: Layout) -> None:
+    if (point := first_difference(layout, linear)) is not None:
+        raise NOT_TRITON.error(f"at {point} the value is {layout(point)}, but the XOR of the bases is {linear(point)}")
 
 
 def _renamed(names: tuple[str, ...], special: Mapping[str, str], old: str, new: str) -> tuple[str, ...]:

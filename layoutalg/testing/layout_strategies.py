@@ -100,7 +100,8 @@ def _swizzle(draw: st.DrawFn, written: int, read: int) -> Xor:
         for base in range(min(written - bits, 4) + 1)
         for shift in range(bits, min(read - bits - base, 4) + 1)
     ]
-    return swizzle_xor(*draw(st.sampled_from(options))) if options and draw(st.booleans()) else ()
+    is_swizzled = draw(st.booleans())
+    return swizzle_xor(*draw(st.sampled_from(options))) if is_swizzled and options else ()
 
 
 @st.composite

@@ -1,0 +1,188 @@
+"""The algebra beside pycute, tensor-layouts and Triton, and on layouts of 2**40 points.
+
+Run as `python -m benchmarks.algebra`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pycute
+import tensor_layouts
+
+import layoutalg as la
+from benchmarks.measure import Row, duration, race, report, timed
+from layoutalg.algebra.digits import Digit
+
+SAMPLES = 16  # points at which two results are compared
+
+
+def rows() -> list[Row]:
+    return [*composition_rows(), *unary_rows(), *table_rows()]
+
+
+def as_cute(module: Any, layout: la.Layout) -> Any:
+    def tree(part: int) -> Any:
+        modes = [tuple(digit[part] for digit in digits) for digits in layout.digits]
+        return tuple(mode[0] if len(mode) == 1 else mode for mode in modes)
+
+    return module.Layout(tree(0), tree(1))
+
+
+def sample(layout: la.Layout) -> list[int]:
+    return [layout.size - 1, *random.Random(0).choices(range(layout.size), k=SAMPLES)]
+
+
+def same_as_cute(ours: la.Layout, theirs: Any) -> bool:
+    return all(ours(index) == theirs(index) for index in sample(ours))
+
+
+def same_as_triton(ours: la.Layout, theirs: Any) -> bool:
+    return la.from_triton(theirs) == ours
+
+
+def tiled_buffers() -> Iterator[la.Layout]:
+    """128x128 buffers in 8x64 tiles. They differ in the order and the spacing of the tiles."""
+    for down, across in itertools.permutations(range(9, 30), 2):
+        if not down <= across < down + 4:
+            yield la.Layout({"d0": [(8, 64), (16, 1 << down)], "d1": [(64, 1), (2, 1 << across)]})
+
+
+def composition_rows() -> Iterator[Row]:
+    work = "compose, an 8x64-tiled 128x128 buffer after the WGMMA accumulator"
+    accumulator = la.named("WGMMA").bind((128, 128))
+    flat = la.compose(la.Layout.from_cute("(128,128):(1,128)"), accumulator)  # CuTe has no named axes
+    buffers = list(tiled_buffers())
+    for name, module, function, goal in (
+        ("pycute", pycute, pycute.composition, 5),
+        ("tensor-layouts", tensor_layouts, tensor_layouts.compose, 0),
+    ):
+        cases = [
+            ((buffer, accumulator), (as_cute(module, buffer), as_cute(module, flat))) for buffer in tiled_buffers()
+        ]
+        yield Row(work, name, *race(spread(la.compose), spread(function), cases, same_as_cute), goal)
+    inner = la.to_triton(accumulator).linear_layout()
+    pairs = [((b, accumulator), la.to_triton(b).linear_layout()) for b in buffers if la.cosize(b) <= 1 << 30]
+    yield Row(work, "Triton's C++", *race(spread(la.compose), inner.compose, pairs, same_as_triton), 0)
+
+
+def spread(function: Callable[..., Any]) -> Callable[[tuple[Any, ...]], Any]:
+    return lambda arguments: function(*arguments)
+
+
+def shuffled_buffers(count: int, padding: int) -> Iterator[la.Layout]:
+    """Distinct layouts of four digits in two modes, as a tiled buffer has. The slowest stride is `padding` too long."""
+    choices = list(itertools.product(itertools.product((2, 4, 8, 16, 64), repeat=4), itertools.permutations(range(4))))
+    for extents, order in random.Random(0).sample(choices, count):
+        digits: list[Digit] = [(1, 0)] * 4
+        stride = 1
+        for at in order:
+            digits[at] = extents[at], stride * (padding if at == order[-1] else 1)
+            stride *= extents[at]
+        yield la.Layout({"d0": digits[:2], "d1": digits[2:]})
+
+
+def unary_rows() -> Iterator[Row]:
+    for name, padding, extra in (
+        ("right_inverse", 1, ()),
+        ("left_inverse", 1, ()),
+        ("complement", 2, (1 << 28,)),
+        ("coalesce", 1, ()),
+    ):
+        cases = [((a, *extra), (as_cute(pycute, a), *extra)) for a in shuffled_buffers(2100, padding)]
+        times = race(spread(getattr(la, name)), spread(getattr(pycute, name)), cases, same_as_cute)
+        yield Row(name, "pycute", *times, 1)
+
+
+def fragments(count: int) -> Iterator[la.Layout]:
+    """The WGMMA accumulator of 128x256 elements, with its slots in `count` different orders."""
+    base = la.named("WGMMA").bind((128, 256))
+    bits = [(2, stride << bit) for extent, stride in base.digits[0] for bit in range(extent.bit_length() - 1)]
+    for slots in itertools.islice(itertools.permutations(bits), count):
+        yield la.Layout(dict(zip(base.inputs, (slots, *base.digits[1:]), strict=True)), base.outputs, base.radices)
+
+
+def triton_table(layout: Any) -> list[dict[str, int]]:
+    slots, lanes, warps = (range(1 << len(bases)) for _, bases in layout.bases)
+    return [layout.apply({"register": s, "lane": t, "warp": w}) for w in warps for t in lanes for s in slots]
+
+
+def table_rows() -> Iterator[Row]:
+    work = "the whole index table of a 128x256 fragment"
+
+    def same_points(ours: Any, theirs: list[dict[str, int]]) -> bool:
+        return bool(ours.tolist() == [[point["dim0"], point["dim1"]] for point in theirs])
+
+    cases = [(a, la.to_triton(a).linear_layout()) for a in fragments(21)]
+    yield Row(work, "Triton", *race(la.Layout.table, triton_table, cases, same_points), 200)
+    row_major = la.Layout.from_cute("(128,256):(256,1)")
+    pairs = [(a, as_cute(pycute, la.compose(row_major, a))) for a in fragments(5)]
+    times = race(
+        la.Layout.table,
+        lambda layout: list(map(layout, range(layout.size()))),
+        pairs,
+        lambda ours, theirs: np.array_equal(ours @ (256, 1), theirs),
+    )
+    yield Row(work, "pycute", *times, 0)
+
+
+def huge_layouts() -> dict[str, la.Layout]:
+    """Each has about 2**40 points, and strides that do not overlap."""
+    n = 1 << 17
+    texts = {
+        "tiled": f"((8,{n}),(64,{n // 8})):((64,{64 * n}),(1,512))",
+        "mixed radix": f"((3,{4 * n}),(160,4096)):((160,{480 * 4096}),(1,480))",
+        "swizzled": f"Sw<3,3,3> o ((8,{n}),(64,{n // 8})):((64,{64 * n}),(1,512))",
+        "swizzled, mixed radix": f"Sw<3,3,3> o ((8,{n}),(64,12288)):((64,{512 * 12288}),(1,512))",
+    }
+    return {name: la.Layout.from_cute(text) for name, text in texts.items()}
+
+
+HUGE_CALLS: dict[str, Callable[[la.Layout], Any]] = {
+    "compose": lambda a: la.compose(a, la.Layout({"i": [(a.shape[1], a.shape[0])], "j": [(a.shape[0], 1)]})),
+    "invert, and compose with that": lambda a: la.compose(a, la.right_inverse(a, coordinates=True)),
+    "compose, refused": lambda a: la.compose(a, la.Layout({"i": [(a.size // 8, 7)]})),
+    "coalesce": la.coalesce,
+    "complement": lambda a: la.complement(a, 1 << 44),
+    "right_inverse": la.right_inverse,
+    "left_inverse": la.left_inverse,
+    "logical_divide": lambda a: la.logical_divide(a, a.shape[0] // 2),
+    "zipped_divide": lambda a: la.zipped_divide(a, (a.shape[0] // 4, 32)),
+    "logical_product": lambda a: la.logical_product(a, 6),
+    "reshape": lambda a: la.reshape(a, (4, -1, 32)),
+    "slice_layout": lambda a: la.slice_layout(a, (slice(24, 2400), 5)),
+    "recast": lambda a: la.recast(a, 16, 32),
+    "is_injective": la.is_injective,
+    "is_surjective": la.is_surjective,
+    "contiguous_run": lambda a: la.contiguous_run(a, 1),
+    "preimages": lambda a: la.preimages(a, 123456789012),
+    "first_difference": lambda a: la.first_difference(a, la.Layout(dict(zip(a.inputs, a.digits, strict=True)))),
+    "hash": hash,
+    "CuTe text and back": lambda a: la.Layout.from_cute(a.to_cute()),
+}
+
+
+def huge_times() -> dict[str, tuple[float, str]]:
+    """Each call's seconds on the layout where it is slowest, and which that is. A refusal counts as an answer."""
+
+    def seconds(call: Callable[[la.Layout], Any], name: str) -> float:
+        def answer(a: la.Layout) -> Any:
+            try:
+                return call(a)
+            except la.LayoutError as error:
+                return error
+
+        return min(timed(answer, [huge_layouts()[name] for _ in range(5)])[0] for _ in range(4))
+
+    return {work: max((seconds(call, name), name) for name in huge_layouts()) for work, call in HUGE_CALLS.items()}
+
+
+if __name__ == "__main__":
+    print(report(rows()))
+    print("\n| On 2**40 points | Time | Slowest on |\n|---|---|---|")
+    for work, (slowest, name) in huge_times().items():
+        print(f"| {work} | {duration(slowest)} | {name} |")

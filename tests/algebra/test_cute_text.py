@@ -1,0 +1,84 @@
+import pytest
+
+import layoutalg as la
+
+cute = la.Layout.from_cute
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(_4,_8):(_1,_4)",
+        " ( 4 , 8 ) : ( 1 , 4 ) ",
+        "(4,\n 8):\r\n\t(1,4)\n",
+        "(4,8)",
+        "(4,8,):(1,4,)",
+        "((4),(8)):((1),(4))",
+    ],
+)
+def test_plain_text_as_people_paste_it(text):
+    assert cute(text) == la.Layout({"d0": [(4, 1)], "d1": [(8, 4)]})
+
+
+@pytest.mark.parametrize(
+    "prefix",
+    ["Sw<3,4,3> o _0 o", "S<3,4,3> o 0 o", "Sw<3,4,3> o", "Swizzle<3, 4, 3> ∘", "SW_3_4_3 o 0 o", "Sw<_3,_4,_3>o_0o"],
+)
+def test_a_swizzle_alone_acts_on_elements(prefix):
+    a = cute(f"{prefix} (8,64):(64,1)")
+    assert a.values() == [(x := 64 * i + j) ^ (x >> 7 & 7) << 4 for j in range(64) for i in range(8)]
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16, 32, 128])
+@pytest.mark.parametrize("pointer", [" o smem_ptr[{}b](unset)", "_smem_ptr[{}b](0x7f4c00000400)"])
+def test_a_swizzle_before_a_pointer_acts_on_bytes(pointer, bits):
+    a = cute(f"Sw<3,4,3>{pointer.format(bits)} o 2048:1")
+    for element in range(0, 2048, 2):
+        byte = element * bits // 8
+        assert a(element) * bits // 8 == byte ^ (byte >> 7 & 7) << 4
+
+
+def test_the_32_byte_swizzle_moves_element_4_0_to_72():
+    assert cute("Sw<1,4,3> o smem_ptr[16b](unset) o (_64,_16):(_16,_1)")(4, 0) == 72
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "but the text ends"),
+        ("(4,8):(1,4", r"expected ',' or '\)' at character 10"),
+        ("(4,8):(1,4) x", "expected the end of the text"),
+        ("(4 8):(1,4)", "at character 3"),
+        ("(4,(2,3)):(1,4)", r"shape \(2,3\) and the stride 4 are not nested alike"),
+        ("(4,0):(1,4)", "at least 1, not 0"),
+        ("(4,8):(_1@0,_1@1)", "1@0 are not read"),
+        ("(?,8):(1,4)", "dynamic"),
+        ("Sw<3,0,1> o 8:1", "overlap"),
+        ("Sw<3,999999999,3> o 8:1", "reaches past bit"),
+        ("Sw<1,0,3> o smem_ptr[16b](unset) o 8:1", "would split elements of 16 bits"),
+        ("Sw<3,4,3> o smem_ptr[16b](0x480) o 8:1", "period of 1024 bytes"),
+        ("(" * 33 + "1" + ")" * 33, "nests at most 32 deep"),
+        ("1" * 10**6, "at most 4096 characters"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_text_is_refused_with_the_place(text, message):
+    with pytest.raises(la.LayoutError, match=message):
+        cute(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["8:1", "():()", "((2,4)):((1,4))", "(4,(2,3)):(1,(4,-8))", "Sw<0,0,0> o 5 o 4:1", "Sw<2,1,-3> o 4 o 24:1"]
+)
+def test_text_prints_as_it_was_read(text):
+    assert cute(text).to_cute() == text
+
+
+def test_a_swizzle_is_found_in_bases():
+    a = cute("Sw<3,3,3> o (16,64):(64,1)")
+    assert la.from_triton(la.to_triton(a)).to_cute() == a.to_cute()
+
+
+def test_several_outputs_have_no_text():
+    with pytest.raises(la.LayoutError, match=r"not-expressible-in-cute.*\('d0', 'd1'\)"):
+        la.named("WGMMA").bind((64, 8)).to_cute()
