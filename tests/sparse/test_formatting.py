@@ -61,6 +61,14 @@ def test_batches_and_padding_agree_with_jit_and_come_back(options):
     np.testing.assert_array_equal(back, meta)
 
 
+@pytest.mark.parametrize("order", ["jax", "cutlass"])
+@pytest.mark.parametrize("shape", [(2, 256, 544), (0, 512)])
+def test_wide_matrices_take_a_faster_path_to_the_same_result(order, shape):
+    meta = random_meta(*shape)
+    general = sparse.format_metadata(meta.astype(np.int8), "bf16", order=order)
+    np.testing.assert_array_equal(sparse.format_metadata(meta, "bf16", order=order), general)
+
+
 @pytest.mark.parametrize("fields", [(1, 1), (3, 0), (0, 4), (0, 0)])
 def test_illegal_fields_are_refused_by_place(fields):
     meta = random_meta(2048, 128)
