@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import layoutalg as la
-from layoutalg.backend import Capabilities, Compiled, assemble, nvidia_tool, program_for, run_compiler
-from layoutalg.diagnostics.rules.backends import COMPILER_MISSING
+from layoutalg.backend import COMPILER_MISSING, Capabilities, Compiled, assemble, nvidia_tool, program_for, run_compiler
 from layoutalg.hardware import TARGETS, target_of
 from layoutalg_cuda.function import function_text
 from layoutalg_cuda.names import function_name

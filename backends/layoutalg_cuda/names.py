@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 
-from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.backend import BAD_ARGUMENT
 
 _RESERVED = frozenset(
     re.findall(
@@ -15,8 +15,8 @@ _RESERVED = frozenset(
         default delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int
         long main mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register
         reinterpret_cast requires return short signed sizeof static static_assert static_cast struct switch template
-        this thread_local throw true try typedef typeid typename union unsigned using virtual void volatile wchar_t while
-        xor xor_eq blockDim blockIdx gridDim threadIdx warpSize""",
+        this thread_local throw true try typedef typeid typename union unsigned using virtual void volatile wchar_t
+        while xor xor_eq blockDim blockIdx gridDim threadIdx warpSize""",
     )
 )
 

@@ -11,9 +11,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from layoutalg.backend import HOW_TO_GET_THE_COMPILER, assemble, nvidia_tool, run_compiler
-from layoutalg.diagnostics.rules.backends import COMPILER_MISSING
-from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.backend import (
+    BAD_ARGUMENT,
+    COMPILER_MISSING,
+    HOW_TO_GET_THE_COMPILER,
+    assemble,
+    nvidia_tool,
+    run_compiler,
+)
 from layoutalg.hardware import target_of
 from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import Value, ir, jax, llvm, mgpu, utils

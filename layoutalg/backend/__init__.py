@@ -1,12 +1,19 @@
-"""What a backend is, how one is found, and the parts that every backend needs."""
+"""What a backend is, how one is found, and the parts that every backend needs, errors among them."""
 
 from layoutalg.backend.discovery import backend_names, get_backend
 from layoutalg.backend.protocol import Backend, Capabilities, Compiled, program_for
 from layoutalg.backend.ptx import InlinePtx, Operand, Pointer, inline_ptx, pointer_to, results_of
 from layoutalg.backend.toolkit import HOW_TO_GET_THE_COMPILER, Assembled, assemble, nvidia_tool, run_compiler
+from layoutalg.diagnostics.arguments import flag, integer
+from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED, COMPILER_MISSING, OPERAND_MISMATCH
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 __all__ = [
+    "BACKEND_UNSUPPORTED",
+    "BAD_ARGUMENT",
+    "COMPILER_MISSING",
     "HOW_TO_GET_THE_COMPILER",
+    "OPERAND_MISMATCH",
     "Assembled",
     "Backend",
     "Capabilities",
@@ -16,8 +23,10 @@ __all__ = [
     "Pointer",
     "assemble",
     "backend_names",
+    "flag",
     "get_backend",
     "inline_ptx",
+    "integer",
     "nvidia_tool",
     "pointer_to",
     "program_for",

@@ -42,6 +42,13 @@ def _start_jax_quietly() -> None:
         logger.removeFilter(is_news)
 
 
+def device_capability() -> tuple[int, int] | None:
+    """The compute capability of JAX's default device, if that is an NVIDIA GPU."""
+    _start_jax_quietly()
+    major, _, minor = getattr(jax.local_devices()[0], "compute_capability", "").partition(".")
+    return (int(major), int(minor)) if major.isdigit() else None
+
+
 @contextlib.contextmanager
 def mlir_context() -> Iterator[None]:
     """A fresh context in this thread, with Mosaic GPU's dialects."""

@@ -51,3 +51,10 @@ backend.capabilities = la.backend.Capabilities(targets=["sm_90a"])
 backend.source({_COPY})""",
     passing=f'la.get_backend("cuda").source({_COPY})',
 )
+OPERAND_MISMATCH = Rule(
+    "operand-mismatch",
+    "layoutalg",
+    "a plan is right only for the memory, size, alignment and layout that it was made for",
+    failing=f'import layoutalg_mosaic as lam\nlam.jax_function({_COPY})({{"a": np.zeros((4, 128), np.float32)}})',
+    passing=f'import jax, layoutalg_mosaic as lam\njax.eval_shape(lam.jax_function({_COPY}), {{"a": np.zeros((128, 4), "f")}})',
+)

@@ -1,0 +1,140 @@
+"""What the IR that built a run-time value tells about it: a divisor, a bound, an alignment."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import Any, NamedTuple
+
+from layoutalg_mosaic._jax import Value, ir, utils
+
+SHARED_START = 1024  # what the start of a block's shared memory is a multiple of
+_DEPTH = 12
+_CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui")
+_SAME_START = ("memref.expand_shape", "memref.collapse_shape", "memref.transpose", "memref.cast")
+
+
+def _maker(value: Value) -> Any:
+    """The operation whose result `value` is, or None for a block's argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def _loop_of(value: Value) -> Any:
+    """The `scf.for` whose counter `value` is, if any."""
+    block = value.owner
+    is_counter = isinstance(block, ir.Block) and block.owner.name == "scf.for" and block.arguments[0] == value
+    return block.owner.operation if is_counter else None
+
+
+def constant_of(value: Value | int) -> int | None:
+    if isinstance(value, int):
+        return value
+    maker = _maker(value)
+    if maker is not None and maker.name in _CASTS:
+        return constant_of(maker.operands[0])
+    return int(maker.attributes["value"].value) if maker is not None and maker.name == "arith.constant" else None
+
+
+def divisor_of(value: Value | int, depth: int = _DEPTH) -> int:
+    """A number that `value` is always a multiple of; 0 where the value is 0."""
+    if (known := constant_of(value)) is not None:
+        return abs(known)
+    if depth and (loop := _loop_of(value)) is not None:
+        start, _, step = list(loop.operands)[:3]
+        return gcd(divisor_of(start, depth - 1), divisor_of(step, depth - 1))
+    if not depth or (maker := _maker(value)) is None:
+        return 1
+
+    def of(number: int) -> int:
+        return divisor_of(maker.operands[number], depth - 1)
+
+    match maker.name.removeprefix("arith."):
+        case _ if maker.name in _CASTS:
+            return of(0)
+        case "muli":
+            return of(0) * of(1)
+        case "addi" | "subi" | "remui" | "remsi" | "minui" | "minsi" | "maxui" | "maxsi":
+            return gcd(of(0), of(1))
+        case "select":
+            return gcd(of(1), of(2))
+        case "shli":
+            return of(0) << (constant_of(maker.operands[1]) or 0)
+        case "andi":
+            return max(of(0) & -of(0), of(1) & -of(1))
+        case "mosaic_gpu.assume_multiple":
+            return int(maker.attributes["multiple"].value)
+    return 1
+
+
+def certainly_reaches(value: Value, depth: int = _DEPTH) -> int | None:
+    """The largest `value` at the insertion point, where it is a growing function of unguarded loops' counters."""
+    if (known := constant_of(value)) is not None:
+        return known if known >= 0 else None
+    if (loop := _loop_of(value)) is not None:
+        start, stop, step = map(constant_of, list(loop.operands)[:3])
+        if start is None or stop is None or not step or not 0 <= start < stop or _is_guarded(loop):
+            return None
+        return range(start, stop, step)[-1]
+    if not depth or (maker := _maker(value)) is None or maker.name not in (*_CASTS, "arith.addi", "arith.muli"):
+        return None
+    parts = [part for operand in maker.operands if (part := certainly_reaches(operand, depth - 1)) is not None]
+    if len(parts) < len(maker.operands):
+        return None
+    return parts[0] * parts[1] if maker.name == "arith.muli" else sum(parts)
+
+
+def _is_guarded(loop: Any) -> bool:
+    around = ir.InsertionPoint.current.block.owner.operation
+    while around != loop:
+        if around.name != "scf.for":
+            return True
+        around = around.parent
+    return False
+
+
+class Place(NamedTuple):
+    """A memref starts `offset` bytes into its memory, plus some multiple of `step`. `sliced` is the part due to slices.
+
+    Where the IR does not show the allocation, it is taken to be aligned as it needs to be, as JAX takes it.
+    """
+
+    offset: int = 0
+    step: int = 0
+    sliced: int = 0
+
+    @property
+    def alignment(self) -> int:
+        return gcd(self.offset, self.step, SHARED_START)
+
+
+def place_of(ref: Value) -> Place | None:
+    """Where `ref` starts; None if that may be inside a byte."""
+    offset, step, sliced = _place_in_bits(ref)
+    return None if gcd(offset, step) % 8 else Place(offset // 8, step // 8, sliced // 8)
+
+
+def _place_in_bits(ref: Value) -> tuple[int, int, int]:
+    maker, bits = _maker(ref), utils.bitwidth(ref.type.element_type)
+    name = None if maker is None else maker.name
+    if name in _SAME_START:
+        return _place_in_bits(maker.operands[0])
+    if name == "memref.view":
+        offset, step, _ = _place_in_bits(maker.operands[0])
+        shift = constant_of(maker.operands[1])
+        return offset + 8 * (shift or 0), gcd(step, 8 * divisor_of(maker.operands[1]) if shift is None else 0), 0
+    if name == "memref.subview":
+        offset, step, sliced = _place_in_bits(maker.operands[0])
+        moving = iter(maker.opview.offsets)
+        strides = maker.operands[0].type.get_strides_and_offset()[0]
+        for start, stride in zip(maker.opview.static_offsets, strides, strict=True):
+            start = next(moving) if start == ir.ShapedType.get_dynamic_size() else start
+            stride = bits * (1 if stride == ir.ShapedType.get_dynamic_stride_or_offset() else stride)
+            if (known := constant_of(start)) is not None:
+                offset += known * stride
+            else:
+                step = gcd(step, divisor_of(start) * stride)
+            sliced = gcd(sliced, divisor_of(start) * stride)
+        return offset, step, sliced
+    offset = ref.type.get_strides_and_offset()[1]
+    if offset == ir.ShapedType.get_dynamic_stride_or_offset():
+        return 0, bits, bits
+    return offset * bits, 0, offset * bits

@@ -1,0 +1,142 @@
+"""Runs a plan on JAX's objects: checks that each is what the plan was made for, and supplies its address."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import attrs
+
+import layoutalg as la
+from layoutalg import ir as plans
+from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH
+from layoutalg_mosaic._jax import Value, arith, ir, llvm, mgpu, tcgen05, utils
+from layoutalg_mosaic.kernels import address_of
+from layoutalg_mosaic.operands import constant, integer
+from layoutalg_mosaic.packing import to_words
+from layoutalg_mosaic.translation import translate_program
+from layoutalg_mosaic.views import checked_place, extent_in_bytes, fragment_of, is_memref, scalar_of
+
+SCRATCH_ALIGNMENT = 16
+_COMMIT = "$commit"
+
+
+def current_target() -> str:
+    """The target of the kernel that is being traced."""
+    try:
+        ir.InsertionPoint.current  # noqa: B018 (it raises outside a kernel)
+        arch = utils.get_arch()
+    except (ValueError, KeyError):
+        raise BAD_ARGUMENT.error("this must be called while the body of a Mosaic GPU kernel is traced") from None
+    return f"sm_{arch.major}{arch.minor}a"
+
+
+def scratch_budget(scratch: Any) -> int:
+    """The bytes of `scratch` that remain once its start is aligned."""
+    if scratch is None:
+        return 0
+    if not is_memref(scratch) or not utils.is_smem_ref(scratch):
+        raise BAD_ARGUMENT.error(f"scratch must be a ref in shared memory, not {getattr(scratch, 'type', scratch)}")
+    place, size = checked_place(scratch), extent_in_bytes(scratch)
+    if 8 * size >= 8 + prod(scratch.type.shape) * utils.bitwidth(scratch.type.element_type):
+        raise OPERAND_MISMATCH.error(f"scratch must be contiguous, and {scratch.type} has gaps")
+    lost = -place.alignment if place.step % SCRATCH_ALIGNMENT else -place.offset
+    return max(size - lost % SCRATCH_ALIGNMENT, 0)
+
+
+def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: Any) -> dict[str, list[Value]]:
+    """Emits `plan` on the objects that `operands` names, and returns the registers of each fragment that it writes."""
+    program = plan.program
+    tiles = {tile.name: tile.parent for tile in plan.operations[0].tiles.values()}
+    needed = [one.name for one in (*program.buffers, *program.inputs) if one.name != plans.SCRATCH]
+    needed += program.variables
+    missing = [name for name in needed if name not in operands]
+    if missing or operands.keys() - {*needed, *tiles}:
+        raise OPERAND_MISMATCH.error(f"the plan's operands are {needed}, and {list(operands)} were given")
+    bases = {
+        buffer.name: _scratch_address(buffer, scratch)
+        if buffer.name == plans.SCRATCH
+        else _address(buffer, tiles[buffer.name], operands[buffer.name])
+        for buffer in program.buffers
+    }
+    inputs = {one.name: _words(tiles[one.name], operands[one.name]) for one in program.inputs}
+    variables = {name: _word(scalar_of(operands[name])) for name in program.variables}
+    if barrier is not None:
+        program, bases[_COMMIT] = _with_commit(program), _barrier_address(barrier)
+    return translate_program(program, bases, variables, inputs)
+
+
+def _with_commit(program: plans.Program) -> plans.Program:
+    """A commit covers only the work of its own thread, so it goes to the one that issued the last."""
+    issued = [one for one in program.instructions if isinstance(one, plans.TmemMma | plans.TmemCopy)]
+    if not issued:
+        raise BAD_ARGUMENT.error("barrier= is for an MMA or a tcgen05.cp; this operation has finished when it returns")
+    commit = plans.Commit(plans.Address("shared", _COMMIT, 0), issued[-1].cta_group, when=issued[-1].when)
+    buffers = (*program.buffers, plans.Buffer(_COMMIT, "shared", 8, 8))
+    return attrs.evolve(program, instructions=(*program.instructions, commit), buffers=buffers)
+
+
+def _barrier_address(barrier: Any) -> Value:
+    barrier = getattr(barrier, "barrier", barrier)  # a collective barrier wraps a plain one
+    if not hasattr(barrier, "get_ptr"):
+        raise BAD_ARGUMENT.error(f"barrier must be one of Mosaic GPU's mbarriers, not {barrier!r}")
+    return llvm.ptrtoint(integer(32), barrier.get_ptr())
+
+
+def _word(start: Any) -> Value:
+    if isinstance(start, int):
+        return constant(start)
+    if isinstance(start.type, ir.IndexType):
+        return arith.index_castui(integer(32), start)
+    if start.type.width == 32:
+        return start
+    return (arith.trunci if start.type.width > 32 else arith.extui)(integer(32), start)
+
+
+def _scratch_address(buffer: plans.Buffer, scratch: Any) -> Value:
+    if (budget := scratch_budget(scratch)) < buffer.size:
+        raise OPERAND_MISMATCH.error(f"the plan needs {buffer.size} bytes of scratch, and was given {budget}")
+    if checked_place(scratch).alignment >= SCRATCH_ALIGNMENT:
+        return address_of(scratch)
+    return arith.andi(arith.addi(address_of(scratch), constant(SCRATCH_ALIGNMENT - 1)), constant(-SCRATCH_ALIGNMENT))
+
+
+def _words(tile: Any, array: Any) -> list[Value]:
+    if not isinstance(array, mgpu.FragmentedArray):
+        raise OPERAND_MISMATCH.error(f"{tile.name!r} is a fragment, so it takes a FragmentedArray, not {array!r}")
+    given, words = fragment_of(array, array.layout), to_words(array)
+    if given.layout != tile.layout or given.slots != tile.slots or len(words) != tile.registers:
+        raise OPERAND_MISMATCH.error(f"the plan was made for {tile!r}, and was given {given!r}")
+    return words
+
+
+def _address(buffer: plans.Buffer, tile: Any, source: Any) -> Value:
+    if buffer.space == "tmem":
+        return _tmem_address(buffer, source)
+    is_multimem = isinstance(source, utils.MultimemRef)
+    ref = source.ref if is_multimem else source
+    space = is_memref(ref) and ("multimem" if is_multimem else "shared" if utils.is_smem_ref(ref) else "global")
+    if space != buffer.space:
+        given = f"a ref in {space} memory" if space else repr(source)
+        raise OPERAND_MISMATCH.error(f"{buffer.name!r} is in {buffer.space} memory, and was given {given}")
+    place, size = checked_place(ref), extent_in_bytes(ref)
+    if -(-size // 4) * 4 < tile.nbytes:
+        raise OPERAND_MISMATCH.error(f"{buffer.name!r} takes {tile.nbytes} bytes, and {ref.type} has {size}")
+    if place.alignment < tile.alignment and place.offset != getattr(tile, "byte_offset", None):
+        raise OPERAND_MISMATCH.error(
+            f"{buffer.name!r} must start at a multiple of {tile.alignment} bytes, and its ref is known only to start at "
+            f"a multiple of {place.alignment}; list the most aligned scratch buffers first"
+        )
+    return address_of(ref)
+
+
+def _tmem_address(buffer: plans.Buffer, source: Any) -> Value:
+    if isinstance(source, ir.Value) and source.type == integer(32):
+        return source
+    if not isinstance(source, tcgen05.TMEMRef):
+        raise OPERAND_MISMATCH.error(f"{buffer.name!r} is in TMEM, so it takes a TMEMRef or an address, not {source!r}")
+    columns = source.layout.cols_in_shape(source.shape, utils.bitwidth(source.dtype))
+    if columns < buffer.size:
+        raise OPERAND_MISMATCH.error(f"{buffer.name!r} takes {buffer.size} columns, and its TMEMRef has {columns}")
+    return source.address

@@ -1,0 +1,185 @@
+"""Copies and MMAs in the middle of someone's Mosaic GPU kernel. All 128 threads of a warpgroup make each call.
+
+`scratch` is any contiguous shared-memory ref, and its size is the budget. It must be free when the call is made, and is
+free again when the call returns; warpgroups that run at once each need their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import layoutalg as la
+from layoutalg.backend import BAD_ARGUMENT
+from layoutalg_mosaic._jax import Value, ir, mgpu, scf
+from layoutalg_mosaic.binding import current_target, run_plan, scratch_budget
+from layoutalg_mosaic.origins import blaming
+from layoutalg_mosaic.packing import from_words
+from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, view
+
+
+@blaming()
+def to_layout(x: Any, layout: Any, scratch: Any = None) -> Any:
+    """`x` in another register layout: ours, JAX's, or the name of one."""
+    _require_array(x)
+    if not x.shape:
+        raise BAD_ARGUMENT.error("a scalar has no layout but its splat; broadcast it first")
+    target = fragment_of(x, layout)
+    words = _run(la.Copy, {"src": view(x), "dst": View(target, None)}, scratch)["dst"]
+    return from_words(words, x.shape, jax_layout(layout, target), x.mlir_dtype, x.is_signed)
+
+
+@blaming()
+def load(
+    ref: Any,
+    layout: Any,
+    index: Any = None,
+    scratch: Any = None,
+    *,
+    swizzle: int | None = None,
+    tiling_rank: int | None = None,
+    is_signed: bool | None = None,
+) -> Any:
+    """`ref[index]` as a `FragmentedArray` in `layout`. `ref` is a `TMEMRef`, a memref or a `view`.
+
+    `index` holds slices, `mgpu.ds` or `dynamic_slice`, in the logical shape. The keywords are those of `view`.
+    """
+    part = _sliced(view(ref, swizzle=swizzle, tiling_rank=tiling_rank, is_signed=is_signed), index)
+    target = la.Fragment(part.shape, part.tile.dtype, layout)
+    words = _run(la.Copy, {"src": part, "dst": View(target, None)}, scratch)["dst"]
+    return _array(words, target, jax_layout(layout, target))
+
+
+@blaming()
+def store(
+    x: Any,
+    ref: Any,
+    index: Any = None,
+    reduce: str | None = None,
+    scratch: Any = None,
+    *,
+    swizzle: int | None = None,
+    tiling_rank: int | None = None,
+    is_signed: bool | None = None,
+) -> None:
+    """`ref[index] = x`, or the reduction of the two. `ref` is a `TMEMRef`, a memref, a `MultimemRef` or a `view`.
+
+    If `x` has the shape of all of `ref`, it is `ref[index] = x[index]`, for which no element changes thread. The ref's
+    sign is that of `x`, and its `tiling_rank` the number of axes that it has and `x` has not, unless they are given.
+    """
+    _require_array(x)
+    if not isinstance(ref, View):
+        is_signed = x.is_signed if is_signed is None else is_signed
+        if tiling_rank is None and is_memref(plain := getattr(ref, "ref", ref)):
+            tiling_rank = max(plain.type.rank - len(x.shape), 0)
+    whole = view(ref, swizzle=swizzle, tiling_rank=tiling_rank, is_signed=is_signed)
+    source, part = view(x), _sliced(whole, index)
+    if x.shape == whole.shape != part.shape:
+        source = source[index]
+    _run(la.Copy, {"src": source, "dst": part}, scratch, reduce=reduce)
+
+
+@blaming()
+def copy(
+    src: Any, dst: Any, *, reduce: str | None = None, via: str | None = None, scratch: Any = None, barrier: Any = None
+) -> Any:
+    """`Copy` between any two of JAX's objects or `view`s of them. If `dst` is an array, the new array is returned.
+
+    Shared memory to TMEM is `tcgen05.cp`, which is asynchronous: it arrives at `barrier` once it has finished.
+    """
+    source, target = view(src), view(dst)
+    outputs = _run(la.Copy, {"src": source, "dst": target}, scratch, barrier, reduce=reduce, via=via)
+    if not isinstance(old := target.source, mgpu.FragmentedArray):
+        return None
+    (words,) = outputs.values()
+    return from_words(words, old.shape, old.layout, old.mlir_dtype, old.is_signed)
+
+
+@blaming()
+def mma(
+    d: Any,
+    a: Any,
+    b: Any,
+    accumulate: Any = True,
+    *,
+    metadata: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    barrier: Any = None,
+    **options: Any,
+) -> None:
+    """`Mma` on JAX's refs or `view`s of them, with `Mma`'s other `options`. It arrives at `barrier` once it has finished.
+
+    `accumulate` may also be an MLIR `i1`, such as "this is not the loop's first step".
+    """
+    if unknown := options.keys() - {"cta_group", "kind", "negate_a", "negate_b", "saturate"}:
+        raise BAD_ARGUMENT.error(f"Mma has no option {min(unknown)!r}")
+    given = {"a": a, "b": b, "metadata": metadata, "a_scale": a_scale, "b_scale": b_scale}
+    views = {role: view(ref) for role, ref in given.items() if ref is not None}
+    views["d"] = d if isinstance(d, View) else view(d, is_signed=True)  # an integer accumulator is always s32
+    if not (isinstance(accumulate, ir.Value) and accumulate.type == ir.IntegerType.get_signless(1)):
+        _run(la.Mma, views, None, barrier, accumulate=accumulate, **options)
+        return
+    branch = scf.IfOp(accumulate, has_else=True)
+    for block, adds in ((branch.then_block, True), (branch.else_block, False)):
+        with ir.InsertionPoint(block):
+            _run(la.Mma, views, None, barrier, accumulate=adds, **options)
+            scf.yield_([])
+
+
+@blaming()
+def emit(
+    plan: Any, operands: Mapping[str, Any] | None = None, /, *, scratch: Any = None, barrier: Any = None, **named: Any
+) -> dict[str, Any]:
+    """Emits the plan of one operation, or plans it first. Returns the fragments that it writes, by name.
+
+    Operands go by their tiles' names, or their arguments' (`src`, `dst`, `d`, `a`, ...) where they have none: a
+    `FragmentedArray`, a memref, a `MultimemRef`, a `TMEMRef` or TMEM address, and an integer for each `DynamicSlice`.
+    The tiles say how memory is laid out, so a ref need only be large and aligned enough.
+    """
+    target = current_target()
+    if isinstance(plan, la.ir.Operation):
+        plan = la.plan(plan, target=target, scratch_bytes=scratch_budget(scratch))
+    if not isinstance(plan, la.Plan) or plan.program.standalone:
+        raise BAD_ARGUMENT.error(
+            f"emit takes one operation or its plan, not {type(getattr(plan, 'op', plan)).__name__}"
+        )
+    tiles = {tile.name: tile.parent for tile in plan.op.tiles.values()}
+    outputs = run_plan(plan, {**(operands or {}), **named}, scratch, barrier)
+    return {name: _array(words, tiles[name], la.to_jax(tiles[name])) for name, words in outputs.items()}
+
+
+def jax_layout(layout: Any, fragment: la.Fragment) -> Any:
+    """JAX compares layouts by spelling, so one of its own comes back as it was given."""
+    layout = layout.to_mgpu() if hasattr(layout, "to_mgpu") else layout
+    return layout if hasattr(layout, "registers_element_type") else la.to_jax(fragment)
+
+
+def _require_array(x: Any) -> None:
+    if not isinstance(x, mgpu.FragmentedArray):
+        raise BAD_ARGUMENT.error(f"expected a FragmentedArray, not {x!r}")
+
+
+def _sliced(whole: View, index: Any) -> View:
+    return whole if index is None else whole[index]
+
+
+def _array(words: list[Value], fragment: la.Tile, layout: Any) -> Any:
+    element = element_type(fragment.dtype)
+    is_signed = fragment.dtype[0] == "s" if isinstance(element, ir.IntegerType) else None
+    shape = [extent // (2 if axis == fragment.cta_split else 1) for axis, extent in enumerate(fragment.shape)]
+    return from_words(words, tuple(shape), layout, element, is_signed)
+
+
+def _run(
+    kind: Any, views: dict[str, View], scratch: Any, barrier: Any = None, **options: Any
+) -> dict[str, list[Value]]:
+    """Plans `kind` on the views, and emits it. Views of one object are one buffer, so that overlaps are seen."""
+    tiles, operands, names = {}, {}, {}
+    for role, one in views.items():
+        name = names.setdefault((id(one.source), one.tile.parent), role)
+        named = one.named(name, f"{role}_")
+        tiles[role] = named.tile
+        operands |= {name: one.source, **named.starts}
+    plan = la.plan(kind(**tiles, **options), target=current_target(), scratch_bytes=scratch_budget(scratch))
+    return run_plan(plan, operands, scratch, barrier)

@@ -1,0 +1,74 @@
+"""A `FragmentedArray`'s vectors to and from the dense 32-bit words that a plan works on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import Any
+
+import numpy as np
+
+from layoutalg_mosaic._jax import Value, arith, ir, llvm, mgpu, utils, vector
+from layoutalg_mosaic.operands import constant, integer
+
+WORD = 32
+
+
+def to_words(array: Any) -> list[Value]:
+    """The slots of `array` in order, packed from the low end. A boolean takes a byte."""
+    registers = [_widened(register) for register in array.registers.flat]
+    width = utils.bitwidth(registers[0].type)
+    bits = gcd(width, WORD)
+    pieces = [piece for register in registers for piece in _split(register, bits)]
+    pieces += [constant(0, bits)] * (-len(pieces) % (WORD // bits))
+    return [_join(pieces[at : at + WORD // bits], integer(WORD)) for at in range(0, len(pieces), WORD // bits)]
+
+
+def from_words(words: Sequence[Value], shape: tuple[int, ...], layout: Any, element: Any, is_signed: Any) -> Any:
+    """The inverse of `to_words`, for an array with JAX's `layout` and the MLIR type `element`."""
+    wanted = layout.registers_element_type(element)
+    held = layout.registers_element_type(integer(8) if element == integer(1) else element)
+    width = utils.bitwidth(held)
+    bits = gcd(width, WORD)
+    pieces, each = [piece for word in words for piece in _split(word, bits)], width // bits
+    registers = np.empty(layout.registers_shape(shape), dtype=object)
+    for number in range(prod(registers.shape)):
+        register = _join(pieces[number * each : (number + 1) * each], held)
+        registers.flat[number] = register if held == wanted else arith.trunci(wanted, register)
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+
+
+def _widened(register: Value) -> Value:
+    if not isinstance(register.type, ir.VectorType):
+        return arith.extui(integer(8), register) if register.type == integer(1) else register
+    if register.type.element_type == integer(1):
+        return arith.extui(ir.VectorType.get(register.type.shape, integer(8)), register)
+    return register
+
+
+def _split(value: Value, bits: int) -> list[Value]:
+    width = utils.bitwidth(value.type)
+    if width == bits:
+        return [utils.bitcast(value, integer(bits))]
+    if bits < 8:  # LLVM mishandles elements of vectors that are under a byte, so these go by shifts
+        whole = utils.bitcast(value, integer(width))
+        return [arith.trunci(integer(bits), arith.shrui(whole, constant(at, width))) for at in range(0, width, bits)]
+    if not isinstance(value.type, ir.VectorType):
+        value = utils.bitcast(value, integer(width))
+    pieces = utils.bitcast(value, ir.VectorType.get([width // bits], integer(bits)))
+    return [llvm.extractelement(pieces, constant(number)) for number in range(width // bits)]
+
+
+def _join(pieces: Sequence[Value], kind: Any) -> Value:
+    width, bits = utils.bitwidth(kind), pieces[0].type.width
+    if len(pieces) == 1:
+        whole = pieces[0]
+    elif bits < 8:
+        whole = constant(0, width)
+        for number, piece in enumerate(pieces):
+            whole = arith.ori(whole, arith.shli(arith.extui(integer(width), piece), constant(number * bits, width)))
+    else:
+        whole = vector.from_elements(ir.VectorType.get([len(pieces)], integer(bits)), list(pieces))
+        if not isinstance(kind, ir.VectorType):
+            whole = utils.bitcast(whole, integer(width))
+    return utils.bitcast(whole, kind)

@@ -1,0 +1,214 @@
+"""JAX's arrays and refs, described as tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import attrs
+
+import layoutalg as la
+from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH, flag, integer
+from layoutalg_mosaic._jax import Value, ir, mgpu, tcgen05, utils
+from layoutalg_mosaic.analysis import Place, certainly_reaches, constant_of, divisor_of, place_of
+from layoutalg_mosaic.origins import blaming
+
+_FLOATS = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", "f8E8M0FNU": "ue8m0", "f4E2M1FN": "e2m1"}
+_FLOATS |= {name: name for name in ("f64", "f32", "tf32", "f16", "bf16")}
+_VECTOR_BYTES = 16
+
+
+class Moving(NamedTuple):
+    """What `dynamic_slice` returns."""
+
+    start: Any
+    size: int
+    multiple_of: int | None
+    max_start: int | None
+
+
+def dynamic_slice(start: Any, size: int, *, multiple_of: int | None = None, max_start: int | None = None) -> Moving:
+    """Like `mgpu.ds`, with the promise that `start` is a multiple of `multiple_of` and at most `max_start`.
+
+    By default the divisor is what the IR shows, and the bound is the last start that fits.
+    """
+    return Moving(start, size, multiple_of, max_start)
+
+
+@attrs.frozen(eq=False)
+class View:
+    """One of JAX's objects, with the tile that describes it. Slice and transpose it as you would the tile."""
+
+    tile: la.Tile
+    source: Any
+    starts: Mapping[str, Value] = attrs.field(factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tile.shape
+
+    @property
+    def T(self) -> View:
+        return View(self.tile.T, self.source, self.starts)
+
+    def named(self, buffer: str, prefix: str) -> View:
+        """With this name for its buffer, and `prefix` before the names of its run-time starts."""
+        spans = sorted(self.tile.spans)
+        reached = self.tile.parent.replace(name=buffer)[tuple(slice(span.start, span.reach) for span in spans)]
+        moving = tuple(
+            span.dynamic._replace(name=prefix + span.dynamic.name, size=span.size) if span.dynamic else slice(None)
+            for span in spans
+        )
+        tile = reached[moving].transpose(*(span.axis for span in self.tile.spans))
+        return View(tile, self.source, {prefix + name: start for name, start in self.starts.items()})
+
+    @blaming()
+    def __getitem__(self, index: Any) -> View:
+        is_one = not isinstance(index, tuple) or isinstance(index, Moving | la.DynamicSlice)
+        entries, starts = [index] if is_one else list(index), dict(self.starts)
+        for at, entry in enumerate(entries):
+            if isinstance(entry, mgpu.DynamicSlice):
+                entry = Moving(entry.base, entry.length, None, None)
+            if isinstance(entry, la.DynamicSlice):
+                raise BAD_ARGUMENT.error(f"{entry!r} has no value here; use mgpu.ds or layoutalg_mosaic.dynamic_slice")
+            if isinstance(entry, Moving):
+                axis = at - len(entries) if any(one is Ellipsis for one in entries[:at]) else at
+                extent = self.shape[axis] if -len(self.shape) <= axis < len(self.shape) else 0
+                entries[at] = _slice_of(entry, extent, starts)
+        return View(self.tile[tuple(entries)], self.source, starts)
+
+
+def _slice_of(moving: Moving, extent: int, starts: dict[str, Value]) -> Any:
+    start, size = scalar_of(moving.start), integer(moving.size, "a slice's size", 1)
+    if (known := constant_of(start)) is not None:
+        return slice(integer(known, "a slice's start", 0), known + size)
+    last = certainly_reaches(start) if moving.max_start is None else moving.max_start
+    name = f"start{len(starts)}"
+    starts[name] = start
+    step = divisor_of(start) or extent if moving.multiple_of is None else moving.multiple_of
+    return la.DynamicSlice(name, size, step, max(extent - size, 0) if last is None else last)
+
+
+def scalar_of(start: Any) -> Any:
+    """An integer, or an MLIR integer or index, from one of those or a splat array of one."""
+    if isinstance(start, mgpu.FragmentedArray) and isinstance(start.layout, mgpu.WGSplatFragLayout):
+        start = start.registers.item()
+    if isinstance(start, ir.Value) and isinstance(start.type, ir.IntegerType | ir.IndexType):
+        return start
+    return integer(start, "a start that is not an MLIR integer", 0)
+
+
+@blaming()
+def view(
+    source: Any,
+    *,
+    swizzle: int | None = None,
+    tiling_rank: int | None = None,
+    is_signed: bool | None = None,
+    dtype: Any = None,
+    tile: la.Tile | None = None,
+) -> View:
+    """Describes a `FragmentedArray`, a `TMEMRef`, a memref or a `MultimemRef`, with what it does not know of itself.
+
+    A memref whose last `tiling_rank` axes are tiled has that many more axes than its logical shape; with a swizzle and
+    four or more axes, `tiling_rank` is 2 by default. `dtype` renames the elements, as `"tf32"` does for f32. Or give
+    the whole description as `tile`, as metadata and scales need.
+    """
+    said = {"swizzle": swizzle, "tiling_rank": tiling_rank, "is_signed": is_signed, "dtype": dtype}
+    given = [name for name, value in said.items() if value is not None]
+    if isinstance(source, View) or tile is not None:
+        if given or (isinstance(source, View) and tile is not None):
+            raise BAD_ARGUMENT.error(f"{', '.join(given) or 'tile'} cannot be added to a finished description")
+        if not isinstance(source, View) and not isinstance(tile, la.Tile):
+            raise BAD_ARGUMENT.error(f"tile must be a layoutalg tile, not {tile!r}")
+        return source if tile is None else View(tile, source)
+    ref = source.ref if isinstance(source, utils.MultimemRef) else source
+    if is_memref(ref):
+        element = _dtype(ref.type.element_type, is_signed, dtype)
+        return View(_linear_tile(ref, element, swizzle, tiling_rank, multimem=ref is not source), source)
+    if swizzle is not None or tiling_rank is not None:
+        raise BAD_ARGUMENT.error(f"only a memref has a swizzle or a tiling_rank, not {type(source).__name__}")
+    if isinstance(source, mgpu.FragmentedArray):
+        return View(fragment_of(source, source.layout, dtype), source)
+    if isinstance(source, tcgen05.TMEMRef):
+        return View(la.TmemTile(source.shape, _dtype(source.dtype, is_signed, dtype), layout=source.layout), source)
+    raise BAD_ARGUMENT.error(f"expected a FragmentedArray, a TMEMRef, a memref or a MultimemRef, not {source!r}")
+
+
+def is_memref(value: Any) -> bool:
+    return isinstance(value, ir.Value) and isinstance(value.type, ir.MemRefType)
+
+
+def fragment_of(array: Any, layout: Any, dtype: Any = None) -> la.Fragment:
+    """A fragment of `array`'s shape and type. A boolean takes a byte."""
+    is_boolean = array.mlir_dtype == ir.IntegerType.get_signless(1)
+    return la.Fragment(array.shape, "u8" if is_boolean else _dtype(array.mlir_dtype, array.is_signed, dtype), layout)
+
+
+def element_type(dtype: str) -> Any:
+    """The MLIR type of a dtype."""
+    if dtype[0] in "su" and dtype[1:].isdigit():
+        return ir.IntegerType.get_signless(int(dtype[1:]))
+    spelling = {ours: theirs for theirs, ours in _FLOATS.items()} | {"tf32": "f32", "ue4m3": "f8E4M3FN"}
+    return ir.Type.parse(spelling.get(dtype, "i8"))  # a 6-bit value takes the low bits of a byte
+
+
+def _dtype(element: Any, is_signed: bool | None, renamed: Any) -> Any:
+    if renamed is not None:
+        named = la.GmemTile((1,), renamed).dtype
+        if utils.bitwidth(element_type(named)) != utils.bitwidth(element):
+            raise OPERAND_MISMATCH.error(f"elements of type {element} cannot be taken as {named}: the widths differ")
+        return named
+    if isinstance(element, ir.IntegerType) and element.width > 1:
+        if is_signed is None:
+            raise BAD_ARGUMENT.error(f"a ref of {element} does not know its sign: pass is_signed=True or False")
+        return f"{'s' if flag(is_signed, 'is_signed') else 'u'}{element.width}"
+    if str(element) not in _FLOATS:
+        raise BAD_ARGUMENT.error(f"elements of type {element} are not supported; pass dtype= to move them as integers")
+    return _FLOATS[str(element)]
+
+
+def checked_place(ref: Value) -> Place:
+    strides, dynamic = ref.type.get_strides_and_offset()[0], ir.ShapedType.get_dynamic_stride_or_offset()
+    if not ref.type.has_static_shape or dynamic in strides:
+        raise OPERAND_MISMATCH.error(f"the shape and strides of {ref.type} must be known when the kernel is traced")
+    if ref.type.memory_space is not None and not utils.is_smem_ref(ref):
+        raise OPERAND_MISMATCH.error(f"{ref.type} is in neither global memory nor this block's shared memory")
+    if (place := place_of(ref)) is None:
+        raise OPERAND_MISMATCH.error(f"{ref.type} may start inside a byte; pass the whole ref, and slice it by index")
+    return place
+
+
+def extent_in_bytes(ref: Value) -> int:
+    """From the first byte of `ref` to its last."""
+    steps = zip(ref.type.shape, ref.type.get_strides_and_offset()[0], strict=True)
+    elements = 1 + sum((extent - 1) * stride for extent, stride in steps) if prod(ref.type.shape) else 0
+    return -(-elements * int(utils.bitwidth(ref.type.element_type)) // 8)
+
+
+def _linear_tile(ref: Value, dtype: Any, swizzle: Any, tiling_rank: Any, multimem: bool) -> la.Tile:
+    place, extents = checked_place(ref), tuple(ref.type.shape)
+    swizzle = None if swizzle is None else integer(swizzle, "swizzle")
+    if tiling_rank is None:
+        tiling_rank = 2 if swizzle is not None and len(extents) >= 4 else 0
+    tiled = integer(tiling_rank, "tiling_rank", 0)
+    if 2 * tiled > len(extents):
+        raise OPERAND_MISMATCH.error(f"tiling_rank={tiled} needs a ref of {2 * tiled} axes or more, not {extents}")
+    rank = len(extents) - tiled
+    tiling = extents[rank:]
+    shape = (*extents[: rank - tiled], *(a * b for a, b in zip(extents[rank - tiled : rank], tiling, strict=True)))
+    shared = la.SmemTile(shape, dtype, tiling or None, swizzle, strides=tuple(ref.type.get_strides_and_offset()[0]))
+    if not utils.is_smem_ref(ref):
+        if swizzle not in (None, _VECTOR_BYTES):
+            raise OPERAND_MISMATCH.error(f"only shared memory is swizzled, and {ref.type} is global")
+        alignment = min(place.alignment, _VECTOR_BYTES)
+        return la.GmemTile(shape, dtype, layout=shared.layout, multimem=multimem, alignment=alignment)
+    if swizzle not in (None, _VECTOR_BYTES) and place.sliced % shared.alignment:
+        raise OPERAND_MISMATCH.error(
+            f"{ref.type} was sliced at a multiple of {place.sliced} bytes, inside a swizzle pattern that repeats every "
+            f"{shared.alignment}; pass the whole ref, and slice it by index"
+        )
+    if place.alignment >= shared.alignment:
+        return shared
+    return shared.replace(byte_offset=place.alignment if place.step else place.offset)

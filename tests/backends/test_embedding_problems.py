@@ -1,0 +1,106 @@
+"""What cannot work inside a kernel is refused as it is traced, at the caller's line."""
+
+import jax.experimental.mosaic.gpu as mgpu
+import numpy as np
+import pytest
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+import layoutalg as la
+import layoutalg_mosaic as lam
+from mosaic_kernels import jax_load, shape, trace
+
+WGMMA = mgpu.WGMMA_LAYOUT
+SCRATCH = {
+    "a_aligned": shape((16, 1, 8, 64), np.float16),
+    "b_barrier": mgpu.Barrier(1),
+    "c_at_8": shape((16, 1, 8, 64), np.float16),
+    "d_tmem": mgpu.TMEM((128, 128), np.float32),
+}
+CONVERSION = la.Copy(la.Fragment((128, 64), "f16", "WGMMA"), la.Fragment((128, 64), "f16", "TCGEN05"))
+
+
+class Operands:
+    def __init__(self, matrix, integers, scratch):
+        self.matrix, self.integers, self.x = matrix, integers, jax_load(matrix, WGMMA)
+        self.aligned, self.barrier, self.at_8, self.tmem = scratch.values()
+
+
+def swizzled(ref):
+    return lam.view(ref, swizzle=128)
+
+
+CASES = [
+    (lambda o: lam.to_layout(o.x, "TCGEN05"), "scratch"),
+    (lambda o: lam.to_layout(o.x, "WGMAM"), "did you mean"),
+    (lambda o: lam.to_layout(o.matrix, WGMMA), "expected a FragmentedArray"),
+    (lambda o: lam.to_layout(o.x, "TCGEN05", o.matrix), "scratch must be a ref in shared memory"),
+    (lambda o: lam.to_layout(o.x, "TCGEN05", mgpu.memref_slice(o.aligned, (slice(None), 0, 0))), "contiguous"),
+    (lambda o: lam.load(o.integers, WGMMA), "is_signed"),
+    (lambda o: lam.load(o.matrix, WGMMA, swizzle=128), "only shared memory is swizzled"),
+    (lambda o: lam.load(o.matrix, WGMMA, tiling_rank=2), "needs a ref of 4 axes"),
+    (lambda o: lam.load(o.tmem, WGMMA, (slice(64, 192),)), "out of range"),
+    (lambda o: lam.load(o.tmem, WGMMA, 3), r"tile\[3:4\]"),
+    (lambda o: lam.load(o.tmem, WGMMA, swizzle=128), "only a memref"),
+    (lambda o: swizzled(mgpu.memref_slice(o.aligned, (slice(None), slice(None), slice(4, 8)))), "inside a swizzle"),
+    (lambda o: lam.store(o.x, o.tmem), "shape"),
+    (lambda o: lam.mma(o.tmem, swizzled(o.at_8), swizzled(o.aligned).T), "1024"),
+    (lambda o: lam.mma(o.tmem, swizzled(o.aligned), swizzled(o.aligned).T, barrier=3), "mbarriers"),
+    (lambda o: lam.copy(o.x, o.matrix, barrier=o.barrier), "barrier= is for"),
+    (lambda o: lam.emit(la.plan(CONVERSION), src=o.x), r"needs \d+ bytes of scratch, and was given 0"),
+    (lambda o: lam.emit(CONVERSION, source=o.x, scratch=o.aligned), r"operands are \['src'\]"),
+    (lambda o: lam.emit(CONVERSION, src=lam.to_layout(o.x, "WGMMA_8BIT"), scratch=o.aligned), "was made for"),
+    (lambda o: lam.emit(CONVERSION.replace(dst=la.GmemTile((128, 64), "f16")), src=o.x, dst=o.aligned), "is in global"),
+    (lambda o: lam.emit(CONVERSION.replace(dst=la.GmemTile((128, 64), "f16")), src=o.x, dst=o.integers), "takes 16384"),
+    (lambda o: lam.emit(CONVERSION.replace(dst=la.SmemTile((128, 64), "f16")), src=o.x, dst=o.at_8), "multiple of 16"),
+    (lambda o: lam.emit(la.Kernel.around(CONVERSION)), "not Kernel"),
+]
+
+
+def traced(call):
+    inputs = shape((128, 64), np.float16), shape((64, 8), np.int32)
+    trace(lambda ctx, *refs: call(Operands(*refs)), inputs, SCRATCH)
+
+
+@pytest.mark.parametrize(("call", "message"), CASES, ids=[message for _, message in CASES])
+def test_a_problem_names_its_cause_and_the_line(call, message):
+    with pytest.raises(la.LayoutError, match=message) as caught:
+        traced(call)
+    assert caught.value.report.problems[0].message.startswith(f"{__file__}:")
+
+
+def test_the_line_is_that_of_the_call():
+    call = CASES[0][0]
+    with pytest.raises(la.LayoutError, match=f"test_embedding_problems.py:{call.__code__.co_firstlineno}: "):
+        traced(call)
+
+
+@pytest.mark.parametrize(("steps", "guarded", "fits"), [(2, False, True), (3, False, False), (3, True, True)])
+def test_a_loop_that_walks_past_the_end_is_refused(steps, guarded, fits):
+    loaded = []
+
+    def call(operands):
+        index = ir.IndexType.get()
+
+        def load(step):
+            columns = mgpu.ds(arith.muli(step, mgpu.c(64, index)), 64)
+            loaded.append(lam.load(operands.tmem, "TCGEN05", (..., columns)).shape)
+
+        @mgpu.fori(mgpu.c(steps, index), None)
+        def _(step, carry):
+            if not guarded:
+                return load(step)
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, step, mgpu.c(2, index))):
+                return load(step)
+
+    if fits:
+        traced(call)
+        assert loaded == [(128, 64)]
+    else:
+        with pytest.raises(la.LayoutError, match="can reach 128"):
+            traced(call)
+
+
+def test_outside_a_kernel_there_is_nowhere_to_emit():
+    with pytest.raises(la.LayoutError, match="while the body of a Mosaic GPU kernel is traced"):
+        lam.emit(CONVERSION)
