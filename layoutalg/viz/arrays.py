@@ -1,0 +1,55 @@
+"""Arrays of any rank, laid flat on a page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from layoutalg.algebra.layout import unpack
+from layoutalg.diagnostics.rules.algebra import TOO_LARGE
+from layoutalg.tiles.tile import Tile, local_spans
+from layoutalg.viz.model import WHITE, Cell, Grid, Ruler, brief, grid
+
+Point = tuple[int, ...]
+_WRAP = 16
+MAX_POINTS = 1 << 20  # for pictures that have to invert a layout
+
+
+def require_small(points: int) -> None:
+    if points > MAX_POINTS:
+        raise TOO_LARGE.error(f"this picture is drawn from at most {MAX_POINTS} points, and there are {points}")
+
+
+def array_grid(shape: Point, names: Sequence[str], cell: Callable[[Point], Cell], focus: Point | None = None) -> Grid:
+    """The last axis runs across, and the others down. A lone axis is wrapped like text."""
+    index = 0
+    for at, extent in zip(focus or (), shape, strict=False):
+        index = index * extent + at
+    if len(shape) > 1:
+        leading = shape[1:-1]
+        rows = Ruler(", ".join(names[:-1]), prod(shape[:-1]), lambda row: spelt(unpack(row, leading)))
+        columns = Ruler(names[-1], shape[-1])
+        return grid(rows, columns, lambda row, column: cell((*unpack(row, leading), column)), divmod(index, shape[-1]))
+    size, width = prod(shape), min(prod(shape), _WRAP)
+
+    def wrapped(row: int, column: int) -> Cell:
+        at = row * width + column
+        return cell((at,) * len(shape)) if at < size else Cell("", WHITE)
+
+    rows = Ruler(f"{''.join(names) or 'index'}, {width} to a line", -(-size // width), lambda row: str(row * width))
+    return grid(rows, Ruler("", width, lambda column: f"+{column}"), wrapped, divmod(index, width))
+
+
+def spelt(point: Sequence[int]) -> str:
+    return ",".join(map(str, point))
+
+
+def local_shape(tile: Tile) -> Point:
+    return tuple(span.size for span in local_spans(tile))
+
+
+def heading(tile: Tile, what: str) -> str:
+    name = "" if tile.name is None else f'"{brief(tile.name)}": '
+    view = "" if tile == tile.parent else f", a view of {tile.parent.shape}"
+    half = "" if tile.cta_split is None else ", the first CTA's half"
+    return f"{name}{tile.shape} {tile.dtype} {what}{view}{half}"

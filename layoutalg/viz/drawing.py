@@ -1,0 +1,177 @@
+"""Chooses the picture for a value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from math import lcm, prod
+from typing import Any
+
+import attrs
+
+from layoutalg.algebra.layout import Layout
+from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.problems import LayoutError
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.memory import THREADS, TMEM_AXES
+from layoutalg.tiles.fragment import Fragment
+from layoutalg.tiles.named import layout_names, named
+from layoutalg.tiles.recovery import shape_of
+from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled
+from layoutalg.tiles.tile import Tile
+from layoutalg.tiles.tiling import Tiling
+from layoutalg.tiles.tmem import TmemTile
+from layoutalg.tiles.tmem_tiled import TmemTiled
+from layoutalg.viz.arrays import MAX_POINTS, heading
+from layoutalg.viz.fragments import fragment_picture, moves_picture
+from layoutalg.viz.functions import layout_picture, offsets_picture, values_difference
+from layoutalg.viz.memories import has_own_arrangement, memory_picture
+from layoutalg.viz.model import Grid, Picture
+
+Window = tuple[slice, slice]
+_MAX_LABELLED = 1 << 16
+
+
+def picture(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> Picture:
+    """The picture of a layout, a tile, a plan, an allocation or a count of bank conflicts.
+
+    A register layout or a `Tiling`, ours or JAX's or by name, is drawn on `shape`: by default the smallest it fits.
+    `window` chooses the rows and columns that are labelled, as in `window=np.s_[64:96, :16]`.
+
+    >>> print(picture(Layout.from_cute("(2,3):(3,1)")).text().splitlines()[-3])
+    1 3 4 5
+    """
+    obj = _ours(obj)
+    if shape is not None and not isinstance(obj, RegisterLayout | Tiling):
+        raise BAD_ARGUMENT.error(f"shape= is for register layouts and tilings; a {type(obj).__name__} has its own")
+    return _framed(_draw(obj, shape), window)
+
+
+def difference(a: Any, b: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> Picture:
+    """Where two layouts or tiles of one shape differ. For fragments, how far each element has to move from a to b."""
+    a, b = _ours(a), _ours(b)
+    title = f"From {_name(a)} to {_name(b)}"
+    shapes = [side.shape for side in map(_as_tile, (a, b)) if isinstance(side, Tile)]
+    default = shapes[0] if shapes else _smallest_shape(a, b)
+    shape = default if shape is None else integers(shape, "the shape", minimum=1)
+    a, b = (_as_tile(_on(side, shape)) for side in (a, b))
+    if isinstance(a, Fragment) and isinstance(b, Fragment):
+        return _framed(moves_picture(a, b, title), window)
+    a, b = (side.layout if isinstance(side, Tile) else side for side in (a, b))
+    if not (isinstance(a, Layout) and isinstance(b, Layout)):
+        raise BAD_ARGUMENT.error(f"a difference is between layouts or tiles, not {a!r} and {b!r}")
+    return _framed(values_difference(a, b, title), window)
+
+
+def svg(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> str:
+    """`picture(...)` as an SVG document."""
+    return picture(obj, shape, window=window).svg()
+
+
+def show(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> None:
+    """Prints `picture(...)`: on a terminal in colour and to its width, and otherwise as plain text."""
+    from rich.console import Console
+
+    console, drawn = Console(), picture(obj, shape, window=window)
+    if console.is_terminal or console.is_jupyter:
+        console.print(drawn)
+    else:
+        print(drawn.text())
+
+
+def _ours(obj: Any) -> Any:
+    if isinstance(obj, str):
+        return Layout.from_cute(obj) if ":" in obj else named(obj)
+    if type(obj).__module__.startswith("jax"):
+        from layoutalg.interop import from_jax
+
+        return from_jax(obj)
+    return obj
+
+
+def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
+    if isinstance(obj, Picture):
+        return obj
+    if isinstance(obj, RegisterLayout | Tiling):
+        shape = _smallest_shape(obj) if shape is None else integers(shape, "the shape", minimum=1)
+        return attrs.evolve(_draw(_on(obj, shape), None), title=f"{_name(obj)} on {shape}")
+    if isinstance(obj, Layout):
+        tile = _as_tile(obj)
+        return layout_picture(obj, repr(obj)) if tile is obj else attrs.evolve(_draw(tile, None), title=repr(obj))
+    if isinstance(obj, Fragment):
+        return fragment_picture(obj, heading(obj, f"fragment in {_name(obj.recipe.arguments['layout'])}"))
+    if isinstance(obj, Tile):
+        return memory_picture(obj) if has_own_arrangement(obj) else offsets_picture(obj)
+    from layoutalg.viz.plans import planning_picture  # loads the planner
+
+    return planning_picture(obj)
+
+
+def _on(obj: Any, shape: Sequence[int]) -> Any:
+    """A rule for many shapes, applied to one. Only the number of elements in a cell matters, not their type."""
+    if isinstance(obj, TmemTiled):
+        return TmemTile(tuple(shape), f"u{max(32 // obj.vec_size, 2)}", layout=obj)
+    if isinstance(obj, RegisterLayout):
+        return Fragment(tuple(shape), "u32", obj)
+    return obj.bind(shape) if isinstance(obj, Tiling) else obj
+
+
+def _as_tile(obj: Any) -> Any:
+    """The fragment or TMEM tile that a plain layout describes, if it describes one that can be drawn."""
+    if isinstance(obj, Layout) and obj.size <= MAX_POINTS:
+        with suppress(LayoutError):
+            if set(obj.inputs) == set(INPUTS):
+                return Fragment(shape_of(obj), "u32", obj)
+            if obj.outputs == TMEM_AXES:
+                shape = tuple(extent for name, extent in zip(obj.inputs, obj.shape, strict=True) if name != "copy")
+                return TmemTile(shape, "u2", layout=obj)
+    return obj
+
+
+def _smallest_shape(*layouts: Any) -> tuple[int, ...]:
+    tiles = [layout.base_tile for layout in layouts if isinstance(layout, Tiled | Tiling) and layout.base_tile]
+    rank = max(map(len, tiles), default=1)
+    shape = [lcm(*(tile[axis] for tile in tiles if -axis <= len(tile))) for axis in range(-rank, 0)]
+    for layout in layouts:
+        if isinstance(layout, Strided):
+            if not tiles and layout.shape:
+                return layout.shape
+            shape[-1] *= lcm(prod(shape), layout.vec_size * THREADS) // prod(shape)
+    return tuple(shape)
+
+
+def _name(obj: Any) -> str:
+    if isinstance(obj, Tiled):
+        for name in layout_names():
+            with suppress(LayoutError):  # it needs parameters
+                if named(name) == obj:
+                    return name
+    return repr(obj)
+
+
+def _framed(drawn: Picture, window: Window | None) -> Picture:
+    if window is None:
+        return drawn
+    if not (isinstance(window, tuple) and len(window) == 2 and all(isinstance(part, slice) for part in window)):
+        raise BAD_ARGUMENT.error(f"a window is two slices, such as np.s_[:8, 16:32], not {window!r}")
+    panels = []
+    for panel in drawn.panels:
+        if isinstance(panel, Grid):
+            rows, columns = _part(window[0], panel.rows.extent), _part(window[1], panel.columns.extent)
+            if len(rows) * len(columns) > _MAX_LABELLED:
+                raise BAD_ARGUMENT.error(
+                    f"a window has at most {_MAX_LABELLED} cells, not {len(rows)} x {len(columns)}"
+                )
+            panel = attrs.evolve(panel, window=(rows, columns))
+        panels.append(panel)
+    return attrs.evolve(drawn, panels=tuple(panels))
+
+
+def _part(wanted: slice, extent: int) -> range:
+    start, stop = (None if end is None else integer(end, "the end of a window") for end in (wanted.start, wanted.stop))
+    part = range(extent)[start:stop]
+    if not part or wanted.step is not None:
+        raise BAD_ARGUMENT.error(
+            f"a window takes some of the {extent} rows or columns, with no step; {wanted} does not"
+        )
+    return part
