@@ -46,12 +46,13 @@ def complement(a: Layout, size: int = 1, *, gaps: bool = False) -> Layout:
 def _unswizzled(a: Layout) -> tuple[int, Digits]:
     """An offset and digits with the same set of values as `a`."""
     from layoutalg.algebra.fitting import Function, require_enumerable, strided
-    from layoutalg.algebra.image import without_swizzle
+    from layoutalg.algebra.image import peel_periods, without_swizzle
 
     if found := without_swizzle(a):
         return found
-    require_enumerable(a.size, "the set of values of this swizzled layout")
-    values = sorted(set(a.values()))
+    core, shifts = peel_periods(a)
+    require_enumerable(core.size, "the set of values of this swizzled layout")
+    values = sorted(set(core.values()))
     listing = strided(Function(("d0",), (len(values),), OFFSET, (), values.__getitem__))
     for value, expected in zip(values, listing.values(), strict=True):
         if value != expected:
@@ -59,4 +60,4 @@ def _unswizzled(a: Layout) -> tuple[int, Digits]:
                 f"the swizzle scatters the values so that no strides list them in order: {value} stands where "
                 f"{expected} would have to"
             )
-    return listing.offset, listing.digits[0]
+    return listing.offset, listing.digits[0] + shifts

@@ -81,6 +81,18 @@ def one_period(layout: Layout, modulus: int) -> Layout:
     return with_inputs(layout, (digits,))
 
 
+def peel_periods(layout: Layout) -> tuple[Layout, Digits]:
+    """A core that the swizzle acts on, and digits that only shift it: each value is one of each, added."""
+    modulus = 1 << width(layout.xor)
+    core, shifts = [], []
+    for extent, stride in merge(flat_digits(layout)):
+        cycle = period(stride, modulus)
+        count = extent if extent % cycle else cycle
+        core.append((count, stride))
+        shifts.append((extent // count, stride * count))
+    return with_inputs(layout, (tuple(core),)), tuple(shifts)
+
+
 def collision(layout: Layout) -> tuple[int, int] | None:
     """Two flat indices with the same value, or None if there are none."""
     if layout.xor and (found := matrix(layout)):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from layoutalg.algebra.composition import compose
 from layoutalg.algebra.composition_general import repack
 from layoutalg.algebra.digits import Digit, Digits, evaluate, grow, merge, places_of, restrict
-from layoutalg.algebra.fitting import MAX_ENUMERATION, Function, fit
+from layoutalg.algebra.fitting import MAX_ENUMERATION, Function, fit, probes
 from layoutalg.algebra.image import collision
 from layoutalg.algebra.inverses import Step
 from layoutalg.algebra.layout import OFFSET, Layout, as_modes, output_places, point_at, trusted, unpack, with_inputs
@@ -55,20 +55,28 @@ def _of_plain(a: Layout, target: Target, left: bool) -> Layout:
         return _assemble(a, target, origin, [_right_digits(*named) for named in zip(a.outputs, columns, strict=True)])
     if columns[0].start < 0:
         raise NO_INVERSE.error(f"{a.outputs[0]!r} goes down to {columns[0].start}, and no layout has a point below 0")
-    identity = tuple(((extent, place),) for extent, place in zip(a.shape, target.places, strict=True))
     for aligned in (False, True):
-        found = [_left_digits(column, aligned) for column in columns]
-        candidate = _assemble(a, target, origin, found)
-        try:
-            if compose(candidate, a) == trusted(a.inputs, identity, target.outputs, target.radices):
-                return candidate
-        except LayoutError:
-            continue
+        candidate = _assemble(a, target, origin, [_left_digits(column, aligned) for column in columns])
+        if _undoes(candidate, a, _identity(a, target)):
+            return candidate
     strides = [stride for column in columns for stride, _, _ in column.steps]
     raise NO_INVERSE.error(
         f"the strides {strides}, from the offset {a.offset}, do not nest: no digits were found that read the point "
         "back from its value"
     )
+
+
+def _identity(a: Layout, target: Target) -> Layout:
+    digits = tuple(((extent, place),) for extent, place in zip(a.shape, target.places, strict=True))
+    return trusted(a.inputs, digits, target.outputs, target.radices)
+
+
+def _undoes(candidate: Layout, a: Layout, identity: Layout) -> bool:
+    try:
+        # A few points expose most wrong candidates, far sooner than a composition that fails.
+        return all(candidate(a(i)) == identity(i) for i in probes(a)) and compose(candidate, a) == identity
+    except LayoutError:
+        return False
 
 
 def _assemble(a: Layout, target: Target, origin: int, parts: list[tuple[int, Digits]]) -> Layout:
@@ -220,7 +228,7 @@ def _unswizzle_first(a: Layout, target: Target, left: bool) -> Layout:
 
 def _by_enumeration(a: Layout, target: Target, left: bool) -> Layout:
     """Fits a layout to the first points of the values 0, 1, ..., as far as they go."""
-    points = trusted(a.inputs, tuple(((n, place),) for n, place in zip(a.shape, target.places, strict=True))).values()
+    points = _identity(a, target).values()
     point_of = dict(zip(reversed(a.values()), reversed(points), strict=True))
     count = next(value for value in range(a.size + 1) if value not in point_of)
     if not count and not left:

@@ -68,11 +68,10 @@ def _fill(out: Table, offset: int, digits: Digits) -> Table:
     groups = _groups(merge(digits))
     values = next(groups) + offset
     for group in groups:
-        size = len(group) * len(values)
-        target = out.reshape(len(group), -1) if size == len(out) else None
-        values = np.add(group[:, None], values, out=target).ravel()
-        if target is not None:
+        if len(group) * len(values) == len(out):
+            np.add(group[:, None], values, out=out.reshape(len(group), -1))
             return out
+        values = (group[:, None] + values).ravel()
     out[:] = values
     return out
 

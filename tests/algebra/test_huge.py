@@ -70,6 +70,12 @@ def test_differently_spelled_swizzles_compare_by_their_periods():
     assert la.first_difference(cute(f"Sw<3,3,3> o {shape}"), cute(f"Sw<1,3,3> o {shape}")) == (6, 0, 0)
 
 
+def test_a_swizzled_complement_is_settled_within_one_period():
+    assert la.complement(cute(f"Sw<1,0,1> o (3,{2**38}):(4,12)")).values() == [0, 1, 2, 3]
+    with pytest.raises(la.LayoutError, match="layout-no-complement"):
+        la.complement(cute(f"Sw<3,3,3> o (24,{2**36}):(1,40)"))
+
+
 def test_divisors_are_complete_and_in_order():
     for number in (*range(1, 400), 41**3, 43 * 43 * 47):
         assert list(divisors(number, prime_factors(number))) == [n for n in range(2, number + 1) if number % n == 0]
