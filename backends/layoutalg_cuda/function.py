@@ -51,7 +51,7 @@ class _Function:
                 "extern __shared__ __align__(1024) unsigned char layoutalg_shared[];",
                 "const unsigned shared = (unsigned)__cvta_generic_to_shared(layoutalg_shared);",
             ]
-        registers = {}
+        registers: dict[int, str] = {}
         for binding in program.inputs:
             array = self._fragment(binding, "const ", "in")
             registers |= {register: f"{array}[{slot}]" for slot, register in enumerate(binding.registers)}

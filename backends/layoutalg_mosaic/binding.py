@@ -49,8 +49,8 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
     """Emits `plan` on the objects that `operands` names, and returns the registers of each fragment that it writes."""
     program = plan.program
     tiles = {tile.name: tile.parent for tile in plan.operations[0].tiles.values()}
-    needed = [one.name for one in (*program.buffers, *program.inputs) if one.name != plans.SCRATCH]
-    needed += program.variables
+    needed = [buffer.name for buffer in program.buffers if buffer.name != plans.SCRATCH]
+    needed += [*(binding.name for binding in program.inputs), *program.variables]
     missing = [name for name in needed if name not in operands]
     if missing or operands.keys() - {*needed, *tiles}:
         raise OPERAND_MISMATCH.error(f"the plan's operands are {needed}, and {list(operands)} were given")
@@ -125,8 +125,8 @@ def _address(buffer: plans.Buffer, tile: Any, source: Any) -> Value:
         raise OPERAND_MISMATCH.error(f"{buffer.name!r} takes {tile.nbytes} bytes, and {ref.type} has {size}")
     if place.alignment < tile.alignment and place.offset != getattr(tile, "byte_offset", None):
         raise OPERAND_MISMATCH.error(
-            f"{buffer.name!r} must start at a multiple of {tile.alignment} bytes, and its ref is known only to start at "
-            f"a multiple of {place.alignment}; list the most aligned scratch buffers first"
+            f"{buffer.name!r} must start at a multiple of {tile.alignment} bytes, and its ref is known only to start "
+            f"at a multiple of {place.alignment}; list the most aligned scratch buffers first"
         )
     return address_of(ref)
 

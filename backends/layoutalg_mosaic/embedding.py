@@ -15,7 +15,7 @@ from layoutalg_mosaic._jax import Value, ir, mgpu, scf
 from layoutalg_mosaic.binding import current_target, run_plan, scratch_budget
 from layoutalg_mosaic.origins import blaming
 from layoutalg_mosaic.packing import from_words
-from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, view
+from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, rebased, view
 
 
 @blaming()
@@ -108,7 +108,7 @@ def mma(
     barrier: Any = None,
     **options: Any,
 ) -> None:
-    """`Mma` on JAX's refs or `view`s of them, with `Mma`'s other `options`. It arrives at `barrier` once it has finished.
+    """`Mma` on JAX's refs or `view`s of them, with `Mma`'s other `options`. It arrives at `barrier` when done.
 
     `accumulate` may also be an MLIR `i1`, such as "this is not the loop's first step".
     """
@@ -175,11 +175,14 @@ def _run(
     kind: Any, views: dict[str, View], scratch: Any, barrier: Any = None, **options: Any
 ) -> dict[str, list[Value]]:
     """Plans `kind` on the views, and emits it. Views of one object are one buffer, so that overlaps are seen."""
-    tiles, operands, names = {}, {}, {}
+    tiles: dict[str, la.Tile] = {}
+    operands: dict[str, Any] = {}
+    names: dict[tuple[int, la.Tile], str] = {}
     for role, one in views.items():
         name = names.setdefault((id(one.source), one.tile.parent), role)
-        named = one.named(name, f"{role}_")
+        is_alone = sum(other.source is one.source for other in views.values()) == 1
+        named = (rebased(one) if is_alone else one).named(name, f"{role}_")
         tiles[role] = named.tile
-        operands |= {name: one.source, **named.starts}
+        operands |= {name: named.source, **named.starts}
     plan = la.plan(kind(**tiles, **options), target=current_target(), scratch_bytes=scratch_budget(scratch))
     return run_plan(plan, operands, scratch, barrier)

@@ -32,7 +32,7 @@ def jax_function(
     program = program_for(MosaicBackend(), kernel, standalone=True, target=target, scratch_bytes=scratch_bytes)
     if any(buffer.space == "multimem" for buffer in program.buffers):
         raise BACKEND_UNSUPPORTED.error(
-            "a JAX array has no multicast address; store to a MultimemRef in your own kernel, with layoutalg_mosaic.store"
+            "a JAX array has no multicast address; use layoutalg_mosaic.store on a MultimemRef in your own kernel"
         )
     tiles, outputs = whole.tiles, {tile.name for op in whole.ops for tile in op.writes}
     shapes = {name: _shape_of(tiles.get(name)) for name in program.params}

@@ -10,7 +10,7 @@ import attrs
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH, flag, integer
-from layoutalg_mosaic._jax import Value, ir, mgpu, tcgen05, utils
+from layoutalg_mosaic._jax import Value, arith, ir, mgpu, tcgen05, utils
 from layoutalg_mosaic.analysis import Place, certainly_reaches, constant_of, divisor_of, place_of
 from layoutalg_mosaic.origins import blaming
 
@@ -212,3 +212,36 @@ def _linear_tile(ref: Value, dtype: Any, swizzle: Any, tiling_rank: Any, multime
     if place.alignment >= shared.alignment:
         return shared
     return shared.replace(byte_offset=place.alignment if place.step else place.offset)
+
+
+def rebased(part: View) -> View:
+    """A slice of a plain global ref as a ref of its own, so that planning does not depend on the array's size."""
+    tile, is_multimem = part.tile, isinstance(part.source, utils.MultimemRef)
+    ref = part.source.ref if is_multimem else part.source
+    if not isinstance(tile, la.GmemTile) or not is_memref(ref) or tile.size == tile.parent.size:
+        return part
+    if utils.bitwidth(ref.type.element_type) < 8 or tile.parent != _own_tile(ref, tile):
+        return part
+    index = tuple(mgpu.ds(_start_of(span, part.starts), span.size) for span in sorted(tile.spans))
+    sliced = utils.memref_slice(ref, index)
+    small = _linear_tile(sliced, tile.dtype, None, 0, is_multimem).transpose(*(span.axis for span in tile.spans))
+    return View(small, utils.MultimemRef(sliced) if is_multimem else sliced)
+
+
+def _own_tile(ref: Value, like: la.GmemTile) -> la.Tile | None:
+    """`ref` as an untiled array of `like`'s type, if its elements have that width."""
+    if utils.bitwidth(ref.type.element_type) != utils.bitwidth(element_type(like.dtype)) or utils.is_smem_ref(ref):
+        return None
+    return _linear_tile(ref, like.dtype, None, 0, like.multimem)
+
+
+def _start_of(span: Any, starts: Mapping[str, Value]) -> Any:
+    """A span's start, built so that the IR shows the divisor that was promised."""
+    if span.dynamic is None:
+        return span.start
+    index, start = ir.IndexType.get(), starts[span.dynamic.name]
+    start = start if start.type == index else arith.index_castui(index, start)
+    if divisor_of(start) % span.dynamic.multiple_of:
+        step = arith.constant(index, span.dynamic.multiple_of)
+        start = arith.muli(arith.divui(start, step), step)
+    return arith.addi(start, arith.constant(index, span.start))

@@ -101,6 +101,18 @@ def test_a_loop_that_walks_past_the_end_is_refused(steps, guarded, fits):
             traced(call)
 
 
+def test_a_slice_of_a_16_gib_array_is_planned_as_the_slice_alone():
+    loaded = []
+
+    def body(ctx, ref, scratch):
+        start = lam.dynamic_slice(mgpu.thread_idx(), 128, multiple_of=128)
+        loaded.append(lam.load(ref, la.Strided(4), (slice(65000, 65008), start)))
+        assert str(ctx.module).count("ld.global.v4") == 2
+
+    trace(body, [shape((1 << 16, 1 << 16), np.float32)])
+    assert loaded[0].shape == (8, 128)
+
+
 def test_outside_a_kernel_there_is_nowhere_to_emit():
     with pytest.raises(la.LayoutError, match="while the body of a Mosaic GPU kernel is traced"):
         lam.emit(CONVERSION)

@@ -62,7 +62,7 @@ def tracing_for(capability: tuple[int, int]) -> Iterator[None]:
     """Makes this thread trace kernels for a compute capability. Left alone, JAX assumes 9.0 where it has no GPU."""
     _start_jax_quietly()
     name = "{}.{}".format(*capability)
-    device = _AbsentDevice(f"compute capability {name}", None, "cuda", name)  # type: ignore[call-arg, arg-type]
+    device = _AbsentDevice(f"compute capability {name}", None, "cuda", name)  # type: ignore[call-arg]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         yield
 

@@ -56,5 +56,6 @@ OPERAND_MISMATCH = Rule(
     "layoutalg",
     "a plan is right only for the memory, size, alignment and layout that it was made for",
     failing=f'import layoutalg_mosaic as lam\nlam.jax_function({_COPY})({{"a": np.zeros((4, 128), np.float32)}})',
-    passing=f'import jax, layoutalg_mosaic as lam\njax.eval_shape(lam.jax_function({_COPY}), {{"a": np.zeros((128, 4), "f")}})',
+    passing=f"""import jax, layoutalg_mosaic as lam
+jax.eval_shape(lam.jax_function({_COPY}), {{"a": np.zeros((128, 4), np.float32)}})""",
 )
