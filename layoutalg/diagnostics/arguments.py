@@ -22,7 +22,8 @@ def integer(value: Any, what: str, minimum: int | None = None) -> int:
             raise BAD_ARGUMENT.error(f"{what} must be an integer, not {value!r}") from None
     if minimum is not None and value < minimum:
         raise BAD_ARGUMENT.error(f"{what} must be at least {minimum}, not {value}")
-    return value
+    checked: int = value
+    return checked
 
 
 def integers(values: Any, what: str, minimum: int | None = None) -> tuple[int, ...]:

@@ -15,13 +15,17 @@ REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 KINDS = ("f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4")
 
 
-def _one_of(names: tuple[str, ...], what: str, aliases: Mapping[str, str] | None = None) -> Callable[[Any], Any]:
+def _one_of(names: tuple[str, ...], what: str, aliases: Mapping[str, str] | None = None) -> dict[str, Any]:
     choices = {name: name for name in names}
-    return lambda name: None if name is None else choose(name, choices, what, aliases)
+    return {"converter": lambda name: None if name is None else choose(name, choices, what, aliases)}
 
 
-def _flag(what: str) -> Callable[[Any], bool]:
-    return lambda value: value if value is True or value is False else flag(value, what)
+def _flag(what: str) -> dict[str, Any]:
+    return {"converter": lambda value: value if value is True or value is False else flag(value, what)}
+
+
+def _extremum(name: str) -> str:
+    return choose(name, {"min": "min", "max": "max"}, "row reduction")
 
 
 def _cta_group(value: Any) -> int:
@@ -97,8 +101,8 @@ class Copy(Operation):
 
     src: Tile
     dst: Tile
-    reduce: str | None = attrs.field(default=None, converter=_one_of(REDUCTIONS, "reduction", {"sum": "add"}))
-    via: str | None = attrs.field(default=None, converter=_one_of(("registers",), "route"))
+    reduce: str | None = attrs.field(default=None, **_one_of(REDUCTIONS, "reduction", {"sum": "add"}))
+    via: str | None = attrs.field(default=None, **_one_of(("registers",), "route"))
 
     def _accumulates(self) -> bool:
         return self.reduce is not None
@@ -113,9 +117,7 @@ class ReduceLoad(Operation):
     src: Tile
     dst: Tile
     rows: Tile
-    reduce: str = attrs.field(
-        default="max", converter=lambda name: choose(name, {"min": "min", "max": "max"}, "row reduction")
-    )
+    reduce: str = attrs.field(default="max", converter=_extremum)
 
     def _written(self) -> tuple[str, ...]:
         return ("dst", "rows")
@@ -135,15 +137,15 @@ class Mma(Operation):
     d: Tile
     a: Tile
     b: Tile
-    accumulate: bool = attrs.field(default=True, converter=_flag("accumulate"))
+    accumulate: bool = attrs.field(default=True, **_flag("accumulate"))
     metadata: Tile | None = None
     a_scale: Tile | None = None
     b_scale: Tile | None = None
     cta_group: int = attrs.field(default=1, converter=_cta_group)
-    kind: str | None = attrs.field(default=None, converter=_one_of(KINDS, "kind", {f"kind::{k}": k for k in KINDS}))
-    negate_a: bool = attrs.field(default=False, kw_only=True, converter=_flag("negate_a"))
-    negate_b: bool = attrs.field(default=False, kw_only=True, converter=_flag("negate_b"))
-    saturate: bool = attrs.field(default=False, kw_only=True, converter=_flag("saturate"))
+    kind: str | None = attrs.field(default=None, **_one_of(KINDS, "kind", {f"kind::{k}": k for k in KINDS}))
+    negate_a: bool = attrs.field(default=False, kw_only=True, **_flag("negate_a"))
+    negate_b: bool = attrs.field(default=False, kw_only=True, **_flag("negate_b"))
+    saturate: bool = attrs.field(default=False, kw_only=True, **_flag("saturate"))
 
     def _written(self) -> tuple[str, ...]:
         return ("d",)

@@ -205,7 +205,11 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
         raise BAD_ARGUMENT.error(f"direct_layouts takes a TmemTile, not {tile!r}")
     shape = tuple(span.size for span in local_spans(tile))
     found: dict[str, RegisterLayout | Layout] = {}
-    for name, layout in (*_named_layouts(tile, shape), *_loaded_layouts(tile, shape)):
+    candidates: list[tuple[str, RegisterLayout | Layout]] = [
+        *_named_layouts(tile, shape),
+        *_loaded_layouts(tile, shape),
+    ]
+    for name, layout in candidates:
         with suppress(LayoutError):
             copy = Copy(tile, Fragment(tile.shape, tile.dtype, layout, cta_split=tile.cta_split))
             if name not in found and check(copy, scratch_bytes=0).ok:
@@ -216,7 +220,8 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
 
 
 def _named_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, RegisterLayout]]:
-    for name, parameters in product(layout_names(), ({}, {"columns": shape[-1]}, {"dtype": tile.dtype})):
+    choices: list[dict[str, Any]] = [{}, {"columns": shape[-1]}, {"dtype": tile.dtype}]
+    for name, parameters in product(layout_names(), choices):
         with suppress(LayoutError):
             if not Fragment(shape, tile.dtype, layout := named(name, **parameters)).storage.splat:
                 yield name, layout

@@ -93,7 +93,7 @@ def _plainly_fits(op: Mma, target: Target) -> bool:
             columns += tile.columns + TMEM_COLUMN_ALIGNMENT
         elif isinstance(tile, SmemTile):
             size += tile.nbytes + SHARED_ALIGNMENT
-        if storage.byte_offset is not None or any([span.dynamic for span in tile.spans]):
+        if storage.byte_offset is not None or any(span.dynamic for span in tile.spans):
             return False
         names.append(storage.name or id(storage))
     return target.tcgen05 and columns <= TMEM_COLUMNS and size <= target.shared_bytes and len(set(names)) == len(names)

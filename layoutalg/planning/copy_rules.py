@@ -164,9 +164,14 @@ def _pair_problems(op: Copy, scratch: int) -> Iterator[Problem]:
     paired = all(set(half) == {offset ^ 1 for offset in half} for half in offsets) and same_parity
     if dst.alignment < 4 or any(move & 1 for move in moves) or not paired:
         yield rules.REDUCE_VECTOR.problem(f"{label(dst, 'the destination')} is not made of pairs aligned to 4 bytes")
-    elif scratch < costs.MIN_SCRATCH and src.memory in ("registers", "tmem") and not src.storage.splat:
-        if src.memory == "tmem" or not all(points.holds_pairs(src, half) for half in offsets):
-            yield _too_little(f"reduce={op.reduce!r} takes pairs of elements that no one thread holds", scratch)
+    elif scratch < costs.MIN_SCRATCH and not _reaches_pairs(src, offsets):
+        yield _too_little(f"reduce={op.reduce!r} takes pairs of elements that no one thread holds", scratch)
+
+
+def _reaches_pairs(src: Tile, offsets: list[list[int]]) -> bool:
+    if src.memory == "registers" and not src.storage.splat:
+        return all(points.holds_pairs(src, half) for half in offsets)
+    return src.memory != "tmem"
 
 
 def _crossing_problems(src: Tile, dst: Tile, scratch: int) -> Iterator[Problem]:

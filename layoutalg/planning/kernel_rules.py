@@ -94,8 +94,9 @@ def unwritten_problems(kernel: Kernel) -> Iterator[Problem]:
             box = next(part for box in left_of(tile) if (part := _common(_reach(tile), box)))
             where = ", ".join(f"{start}:{stop}" for start, stop in box)
             accumulating = isinstance(op, Mma) and tile is op.d
+            verb = "accumulates into" if accumulating else "reads"
             yield rules.READ_BEFORE_WRITE.problem(
-                f'operation {at} {"accumulates into" if accumulating else "reads"} "{tile.name}"[{where}], which nothing has written',
+                f'operation {at} {verb} "{tile.name}"[{where}], which nothing has written',
                 partial(_overwriting, kernel, at) if accumulating else None,
             )
         for tile in op.writes:

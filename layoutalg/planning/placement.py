@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from layoutalg.diagnostics import Problem
@@ -30,7 +31,7 @@ def place_shared(tiles: dict[str, Tile], control: bool, target: Target, problems
     taken = sorted(
         (t.byte_offset, t.byte_offset + t.nbytes, name) for name, t in shared.items() if t.byte_offset is not None
     )
-    for (start, stop, name), (next_start, _, next_name) in zip(taken, taken[1:], strict=False):
+    for (start, stop, name), (next_start, _, next_name) in pairwise(taken):
         if next_start < stop:
             message = f'"{name}" takes bytes {start}:{stop}, and "{next_name}" is pinned at byte {next_start}'
             problems.append(SMEM_PINS_OVERLAP.problem(message))

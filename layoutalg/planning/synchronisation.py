@@ -6,7 +6,7 @@ fence or a wait before it, or a wider scope, the last barrier takes that on, and
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal
 
 import attrs
@@ -106,6 +106,7 @@ class Synchroniser:
         self._published: dict[Kind, int] = {"ld": 0, "st": 0}
         self._issued = self._completed = self._ordered = self._phases = 0
         self._unlocated = 0
+        self._deferred: list[Callable[[], None]] = []
         if columns:
             self._emit(ir.TmemAllocate(_SLOT, columns, cta_group, when=_FIRST_WARP))
             self._emit(ir.TmemRelinquish(cta_group, when=_FIRST_WARP))
@@ -121,7 +122,7 @@ class Synchroniser:
     def add_movement(self, op: Operation, instructions: Sequence[ir.Instruction]) -> None:
         """The writes of one operation never collide with each other, so they are stamped only when it ends."""
         moving = {tile.name for tile in op.tiles.values() if any(span.dynamic for span in tile.spans)}
-        writes = []
+        self._deferred = []
         for instruction in instructions:
             if isinstance(instruction, ir.Barrier):
                 self._new_barrier()
@@ -129,15 +130,15 @@ class Synchroniser:
             if isinstance(instruction, ir.TmemWait):
                 self._waited[instruction.access] = self._now
             elif isinstance(instruction, ir.TmemLoad | ir.TmemLoadReduce | ir.TmemStore):
-                writes += self._before_tmem(instruction, instruction.address.buffer in moving)
+                self._before_tmem(instruction, instruction.address.buffer in moving)
             elif isinstance(instruction, Access):
-                writes += self._before_access(instruction, instruction.address.buffer in moving)
+                self._before_access(instruction, instruction.address.buffer in moving)
             self._emit(instruction)
-        for stamp in writes:
+        for stamp in self._deferred:
             stamp()
         self._items.append(None)
 
-    def _before_access(self, access: Access, moving: bool) -> list[Any]:
+    def _before_access(self, access: Access, moving: bool) -> None:
         name, writing = access.address.buffer, not isinstance(access, ir.Load | ir.LoadMatrix)
         across = self._cta_group == 2 and access.address.space != "shared"
         offsets, size = self._threads.offsets(access)
@@ -160,9 +161,9 @@ class Synchroniser:
             settled = self._last_cluster_barrier if across else self._barrier.time
             stamps.stamp(places, threads, time, settled)
 
-        return [stamp] if writing else stamp() or []
+        self._record(stamp, writing)
 
-    def _before_tmem(self, access: ir.TmemLoad | ir.TmemLoadReduce | ir.TmemStore, moving: bool) -> list[Any]:
+    def _before_tmem(self, access: ir.TmemLoad | ir.TmemLoadReduce | ir.TmemStore, moving: bool) -> None:
         self._locate()
         cells = self._cells_of_buffer(access.address.buffer) if moving else self._cells_of_access(access)
         storing = isinstance(access, ir.TmemStore)
@@ -178,7 +179,13 @@ class Synchroniser:
         def stamp() -> None:
             self._tmem["st" if storing else "ld"][cells] = time
 
-        return [stamp] if storing else stamp() or []
+        self._record(stamp, storing)
+
+    def _record(self, stamp: Callable[[], None], writing: bool) -> None:
+        if writing:
+            self._deferred.append(stamp)
+        else:
+            stamp()
 
     def add_tensor_core(self, op: Operation, instructions: Sequence[ir.Instruction]) -> None:
         """MMAs and copies into TMEM: asynchronous, issued by one thread, and reading through another proxy."""

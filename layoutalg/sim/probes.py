@@ -41,7 +41,7 @@ class Probes:
                 write_bits(defined, places, bits, ones)
 
     def read(self, tile: Tile) -> Iterator[tuple[Any, Array, Array, int]]:
-        """Every copy of the view's elements: an index into the view, the values there, which are defined, the device."""
+        """For each copy: an index into the view, the values there, which of them are defined, and the device."""
         bits = tile.storage.element.bits
         if tile.memory == "registers":
             yield from self._read_fragment(tile)

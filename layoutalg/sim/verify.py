@@ -169,7 +169,7 @@ class _Trial:
             raise Mismatch(f'it writes outside the elements of "{next(n for n in after if after[n] != before[n])}"')
 
     def _defined_bytes(self, names: list[str]) -> dict[str, int]:
-        return {name: np.count_nonzero(self.probes.run.memory(name)[1]) for name in names}
+        return {name: int(np.count_nonzero(self.probes.run.memory(name)[1])) for name in names}
 
     def _expect(self, tile: Tile, raw: Array) -> None:
         _at(self.expected[name_of(tile)], tile)[...] = raw

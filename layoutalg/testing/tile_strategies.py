@@ -123,9 +123,9 @@ def moving_views(draw: st.DrawFn, shape: Sequence[int], dtype: Any, name: str = 
     element, (*outer, width) = dtype_of(dtype), shape
     step = draw(st.sampled_from((32, 64)))
     whole = (*outer, width + step * draw(st.integers(1, 2)))
-    kinds: list[Tile] = [GmemTile(whole, element), SmemTile(whole, element)][
-        : 1 + (prod(whole) * element.bits <= 1 << 19)
-    ]
+    kinds: list[Tile] = [GmemTile(whole, element)]
+    if prod(whole) * element.bits <= 1 << 19:
+        kinds.append(SmemTile(whole, element))
     if fits_tmem(whole, element):
         kinds.append(TmemTile(whole, element, WORD_BITS // element.register_bits))
     return draw(st.sampled_from(kinds))[..., DynamicSlice(name, width, step, whole[-1] - width)]

@@ -87,6 +87,8 @@ def store(code: Code, memory: Memory, held: Held, reduction: Reduction | None = 
         assert not left, "check admits a reduction only if its instructions cover the tile"
     else:
         batches, left = divide(code, memory, table, sizes, loading=False)
+        if left:  # an atomic covers a whole word, and would race with a plain store to another byte of it
+            batches, left = divide(code, memory, table, memory.sizes(4), loading=False)
     for batch in batches:
         count, width = batch.positions.shape[1:]
         words = -(-width // code.per_word)

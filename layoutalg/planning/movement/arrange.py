@@ -92,7 +92,7 @@ class _Builder:
 
     def _gather_bytes(self, row: Row, sources: list[int]) -> int:
         """Two `prmt`s deep. The first carries each byte's neighbour too, which the next word of a transpose wants."""
-        moved = {}
+        moved: dict[int, int] = {}
         for pair in (sources[:2], sources[2:]):
             wanted = sorted({at for at in row if at // 4 in pair})
             if len(pair) == 1:
@@ -193,4 +193,4 @@ def _value(bits: tuple[int, ...], values: tuple[int, ...]) -> Index:
 
 @lru_cache(maxsize=1024)
 def _condition(bits: tuple[int, ...], chosen: tuple[bool, ...]) -> Index:
-    return predicate(_spread(bits, chosen))
+    return predicate(_spread(bits, chosen).astype(bool))

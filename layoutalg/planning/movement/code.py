@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from math import inf
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -26,6 +27,10 @@ class Held(NamedTuple):
     where: Ints
 
 
+class _TooDear(Exception):
+    """A trial has come to cost more than a route that is already known."""
+
+
 class Code:
     """The instructions for one operation, which moves atoms of `atom_bits`."""
 
@@ -40,11 +45,12 @@ class Code:
         self.scratch_bytes = 0
         self.bank_conflicts = 0
         self._constants: dict[int, int] = {}
+        self._issued = 0
+        self._ceiling: float = inf
 
     @property
     def cost(self) -> int:
-        issued = sum(costs.cost_of(instruction.NAME) for instruction in self.instructions)
-        return issued + costs.BANK_CONFLICT * self.bank_conflicts
+        return self._issued + costs.BANK_CONFLICT * self.bank_conflicts
 
     def register(self) -> int:
         self.next_register += 1
@@ -56,6 +62,9 @@ class Code:
 
     def add(self, instruction: Instruction) -> None:
         self.instructions.append(instruction)
+        self._issued += costs.cost_of(instruction.NAME)
+        if self._issued > self._ceiling:
+            raise _TooDear
 
     def constant(self, value: int) -> int:
         if value not in self._constants:
@@ -70,7 +79,7 @@ class Code:
     def trial(self) -> Code:
         """An empty continuation, to be adopted or dropped."""
         trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register)
-        trial._constants = dict(self._constants)
+        trial._constants, trial._ceiling = dict(self._constants), self._ceiling - self.cost
         return trial
 
     def adopt(self, trial: Code) -> None:
@@ -79,25 +88,36 @@ class Code:
         self.next_register, self._constants = trial.next_register, trial._constants
         self.scratch_bytes = max(self.scratch_bytes, trial.scratch_bytes)
         self.bank_conflicts += trial.bank_conflicts
+        self._issued += trial._issued
 
     def cheapest(
         self, routes: Iterable[tuple[str, Callable[[Code], T]]], later: Callable[[Code, T], int] | None = None
     ) -> T:
-        """Tries each named route and keeps the cheapest. `later` prices what a route's result leaves to be done."""
-        tried = []
+        """Tries each route, and keeps the cheapest. `later` prices what a route's result leaves to be done.
+
+        A route is given up as soon as it costs more than the best so far. Those with names leave a note.
+        """
+        routes = list(routes)
+        best: tuple[int, str, Code, T] | None = None
+        verdicts = {}
         for name, route in routes:
             trial = self.trial()
-            result = route(trial)
-            tried.append((name, trial, result))
-        if len(tried) == 1:
-            prices = [0]
-        else:
-            prices = [trial.cost + (later(trial, result) if later else 0) for _, trial, result in tried]
-        best = prices.index(min(prices))
-        name, trial, result = tried[best]
-        losers = [f"{other} would cost {price}" for (other, _, _), price in zip(tried, prices, strict=True)]
-        del losers[best]
-        trial.notes.insert(0, f"{name}, at a cost of {prices[best]}; {', '.join(losers)}" if losers else name)
+            trial._ceiling = min(trial._ceiling, best[0] if best else inf)
+            try:
+                result = route(trial)
+                price = trial.cost + (later(trial, result) if later and len(routes) > 1 else 0)
+            except _TooDear:
+                verdicts[name] = "more"
+                continue
+            verdicts[name] = str(price)
+            if best is None or price < best[0]:
+                best = price, name, trial, result
+        if best is None:
+            raise _TooDear
+        price, name, trial, result = best
+        losers = "".join(f"; {other} would cost {verdict}" for other, verdict in verdicts.items() if other != name)
+        if name:
+            trial.notes.insert(0, f"{name}, at a cost of {price}{losers}" if losers else name)
         self.adopt(trial)
         return result
 

@@ -27,6 +27,7 @@ from layoutalg.tiles.tile import local_spans
 
 T = TypeVar("T")
 Registers = dict[str, tuple[int, ...]]
+Route = tuple[str, Callable[[Code], None]]
 Fetch = Callable[[Code, Ints], Ints]
 
 
@@ -118,49 +119,51 @@ class _Mover:
         self.code.cheapest(_named("tcgen05.st", options, route))
 
     def _write_memory(self, memory: Memory) -> None:
-        code, source, op = self.code, self.source, self.op
-        element = op.dst.storage.element
-        reduction = Reduction(op.reduce, reduction_forms(memory.space, op.reduce, element)) if op.reduce else None
-
-        def dealt(order: Memory, trial: Code) -> None:
-            atoms = _deal(order, trial)
-            step = (
-                atoms.shape[1]
-                if self.in_place or isinstance(source, Held)
-                else costs.BATCH_REGISTERS // 2 * trial.per_word
-            )
-            for at in range(0, atoms.shape[1], step):
-                part = atoms[:, at : at + step]
-                access.store(trial, memory, Held(part, self._fetch(trial, part)), reduction)
-
-        def drained(cells: Cells, cover: Cover, trial: Code) -> None:
-            stored = np.zeros(np.prod(self.shape) + 1, bool)
-            for part in _batches(cover):
-                atoms, where = tmem.load(trial, cells, part)
-                atoms = first_holders(np.where(stored[atoms], NOTHING, atoms))
-                stored[atoms] = True
-                access.store(trial, memory, Held(atoms, where), reduction)
-
+        source, op = self.source, self.op
+        forms = reduction_forms(memory.space, op.reduce, op.dst.storage.element) if op.reduce else {}
+        store = partial(access.store, memory=memory, reduction=Reduction(op.reduce, forms) if forms else None)
+        in_turn: list[Route] = [("threads take the destination's vectors in turn", partial(self._dealt, store, memory))]
+        routes = in_turn
         if isinstance(source, Held):
             once = Held(first_holders(source.atoms), source.where)
-            if not needs_pairs(op) or not by_vectors(memory.table(once.atoms), code.atom_bits, [4])[1]:
-                access.store(code, memory, once, reduction)
-                return
-        if isinstance(source, Cells) and not needs_pairs(op):
-            everything = np.arange(np.prod(self.shape))[None]
-            options = list(tmem.covers(source, _cells_to_read(source, everything)))
-            code.cheapest(_named("tcgen05.ld", options, partial(drained, source)))
-            return
-        routes = [("threads take the destination's vectors in turn", partial(dealt, memory))]
-        if isinstance(source, Memory) and not reduction and not _same_vectors(source, memory, code):
-            routes.append(("threads take the source's vectors in turn", partial(dealt, source)))
-        code.cheapest(routes)
+            routes = [("each thread stores what it holds", lambda code: store(code, held=once))]
+            narrowest = min(forms, default=4 if memory.space == "multimem" else 1)
+            too_narrow = 8 * narrowest > self.code.atom_bits and bool(
+                by_vectors(memory.table(once.atoms), self.code.atom_bits, [narrowest])[1]
+            )
+            if too_narrow and forms:
+                routes = in_turn
+            elif too_narrow and self.code.scratch_budget >= costs.MIN_SCRATCH:
+                routes += in_turn
+        elif isinstance(source, Cells) and not needs_pairs(op):
+            needed = _cells_to_read(source, np.arange(np.prod(self.shape))[None])
+            routes = _named("tcgen05.ld", list(tmem.covers(source, needed)), partial(self._drained, store, source))
+        elif isinstance(source, Memory) and not forms and not _same_vectors(source, memory, self.code):
+            routes = [*in_turn, ("threads take the source's vectors in turn", partial(self._dealt, store, source))]
+        self.code.cheapest(routes)
+
+    def _dealt(self, store: Callable[..., None], order: Memory, code: Code) -> None:
+        atoms = _deal(order, code)
+        at_once = self.in_place or isinstance(self.source, Held) or code.atom_bits < 8
+        step = atoms.shape[1] if at_once else costs.BATCH_REGISTERS // 2 * code.per_word
+        for at in range(0, atoms.shape[1], step):
+            part = atoms[:, at : at + step]
+            store(code, held=Held(part, self._fetch(code, part)))
+
+    def _drained(self, store: Callable[..., None], cells: Cells, cover: Cover, code: Code) -> None:
+        stored = np.zeros(np.prod(self.shape) + 1, bool)
+        # Atoms under a byte go in one store, which alone can keep atomics and plain stores to different words.
+        for part in _batches(cover) if code.atom_bits >= 8 else [cover]:
+            atoms, where = tmem.load(code, cells, part)
+            atoms = first_holders(np.where(stored[atoms], NOTHING, atoms))
+            stored[atoms] = True
+            store(code, held=Held(atoms, where))
 
 
 def _named(
     opcode: str, covers: Sequence[Cover], route: Callable[[Cover, Code], T]
 ) -> list[tuple[str, Callable[[Code], T]]]:
-    return [(f"{opcode}: {tmem.describe(cover)}", partial(route, cover)) for cover in covers]
+    return [(f"{len(cover)} {opcode}.{tmem.describe(cover)}", partial(route, cover)) for cover in covers]
 
 
 def _batches(cover: Cover) -> Iterator[Cover]:

@@ -44,7 +44,7 @@ def by_vectors(table: Ints, atom_bits: int, sizes: Collection[int]) -> tuple[lis
     batches, left = [], []
     for columns in column_classes(table >= 0):
         active = table[:, columns[0]] >= 0
-        part = table[:, columns] if active.all() else table[np.ix_(active, columns)]
+        part = table[:, columns] if active.all() else table[active][:, columns]
         order = np.argsort(part[0], kind="stable")
         part, columns = part[:, order], columns[order]
         alignment = np.bitwise_or.reduce(part, axis=0).tolist()
@@ -84,7 +84,8 @@ def matrix_atoms(form: str, atom_bits: int) -> MatrixAtoms | None:
     if (bits != bits[:, :1] + np.arange(atom_bits)).any():
         return None
     row = VECTOR_BYTES * 8 // atom_bits
-    return MatrixAtoms(*np.divmod(grid[0] * 8 // atom_bits, row), *np.divmod(bits[:, 0] // atom_bits, row))
+    lanes, slots = grid[0] * 8 // atom_bits, bits[:, 0] // atom_bits
+    return MatrixAtoms(lanes // row, lanes % row, slots // row, slots % row)
 
 
 def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:

@@ -25,7 +25,8 @@ def expand_reduce_load(code: Code, op: ReduceLoad, registers: Registers) -> None
     height, width = (span.size for span in local_spans(op.src))
     how: tuple[Any, Any] = op.reduce, op.src.dtype
     cover = list(_cover(cells, width))
-    loaded, partial_results = [], []
+    loaded: list[int] = []
+    partial_results = []
     for transfer in cover:
         results, result = code.registers(transfer.num), code.register()
         address = transfer.address(cells)

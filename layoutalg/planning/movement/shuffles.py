@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -86,17 +87,8 @@ def by_shuffles(code: Code, found: Found, atoms: Ints) -> Ints:
         s for partner in _partners(found, atoms) for order in orders if (s := _schedule(code, found, partner, order))
     ]
     fewest = min(len(schedule.lanes) for schedule in schedules)
-    best: tuple[int, Code, Ints] | None = None
-    for schedule in schedules:
-        if len(schedule.lanes) == fewest:
-            trial = code.trial()
-            where = _emit(trial, found, schedule)
-            cost = trial.cost + arranging_cost(trial, where)
-            if best is None or cost < best[0]:
-                best = cost, trial, where
-    assert best is not None
-    code.adopt(best[1])
-    return best[2]
+    routes = [("", partial(_emit, found, schedule)) for schedule in schedules if len(schedule.lanes) == fewest]
+    return code.cheapest(routes, arranging_cost)
 
 
 class _Schedule(NamedTuple):
@@ -132,8 +124,8 @@ def _schedule(code: Code, found: Found, partner: Ints, order: Ints) -> _Schedule
     moves = travelling[rounds]
 
     by_round = np.argsort(rounds << 40 | order & 0xFFFFFFFF, axis=1, kind="stable")
-    counts = np.bincount((rounds + _THREAD * (LANES + 1)).reshape(-1), minlength=THREADS * (LANES + 1))
-    counts = counts.reshape(THREADS, LANES + 1)
+    slots = (rounds + _THREAD * (LANES + 1)).reshape(-1)
+    counts = np.bincount(slots, minlength=THREADS * (LANES + 1)).reshape(THREADS, LANES + 1)
     rank = np.empty_like(rounds)
     rank[_THREAD, by_round] = np.arange(rounds.shape[1])
     rank -= (counts.cumsum(axis=1) - counts)[_THREAD, rounds]
@@ -147,7 +139,7 @@ def _schedule(code: Code, found: Found, partner: Ints, order: Ints) -> _Schedule
     return _Schedule(sent, [partner ^ step for step in np.repeat(np.arange(LANES + 1), words)], arrival)
 
 
-def _emit(code: Code, found: Found, schedule: _Schedule) -> Ints:
+def _emit(found: Found, schedule: _Schedule, code: Code) -> Ints:
     words = arrange(code, schedule.sent)
     results = code.registers(len(words))
     for result, word, source in zip(results, words, schedule.lanes, strict=True):

@@ -65,7 +65,7 @@ Cover = list[Transfer]
 
 
 def describe(cover: Cover) -> str:
-    return f"{len(cover)} of shape {cover[0].shape}{' packed' * cover[0].packed}"
+    return f"{cover[0].shape}{' packed' * cover[0].packed}"
 
 
 def atoms_of(cells: Cells, cover: Sequence[Transfer]) -> Ints:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def of_start(moving: DynamicSlice, values: Sequence[int]) -> Index:
 def _shift(tile: Tile, numerator: int, denominator: int) -> tuple[Index, list[Sequence[int]]]:
     """What run-time starts add to the tile's addresses, in units of `denominator / numerator` of its layout's."""
     total: Index = 0
-    tables_of_moves = []
+    tables_of_moves: list[Sequence[int]] = []
     for span in tile.spans:
         if span.dynamic and span.dynamic.max_start:
             moves = dynamic.shifts(tile, span)
@@ -113,6 +114,6 @@ def cells_of(code: Code, tile: Tile) -> Cells:
         width = columns * code.per_word
         grid = np.minimum.reduce([grid[:, move * code.per_word :][:, :width] for move in some])
     shape = _atom_addresses(code, tile).shape[1:]
-    mark(tile, np.arange(np.prod(shape)).reshape(shape))
+    mark(tile, np.arange(prod(shape)).reshape(shape))
     halves = frozenset(halves_used(tile.storage.layout))
     return Cells(name_of(tile), grid.reshape(TMEM_LANES, columns, -1), halves, shift)
