@@ -6,7 +6,7 @@ allow. Checking builds the cover; expansion only lists it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from layoutalg.planning.tensor_core.windows import axis_of
 
 _QUARTER = LANES * LANE
 Fit = Callable[[int, int], object]  # from a start and a width, in one CTA's columns of B, to a place or None
+Piece = tuple[int, list[Any]]  # a width, and each operand's place for it
 
 
 class Cover(NamedTuple):
@@ -84,7 +85,8 @@ def cover(op: Mma, target: Target, problems: list[Problem]) -> Cover | None:
         if operand.sound and (lanes or operand.role.endswith("scale")):
             operand.check_addresses(repeat((0,)) if operand.role.endswith("scale") else lanes)
     if inputs or kind.name == "i8":
-        _warn(op, kind, path, chosen, problems)
+        uncut = [n] if (n := op.d.shape[1]) % legal[-1] == 0 else []  # so that mending a layout adds no warning
+        _warn(op, kind, path, chosen or uncut, problems)
     return Cover(form, path, chosen, shared, tmem)
 
 
@@ -184,10 +186,8 @@ def _cut_n(
         fits[b] = b.fit
     if scales and scales.sound:
         fits[scales] = partial(_fit_scales, scales, path.folded)
-    places: list[Any] = [fit(0, n // group) for fit in fits.values()] if n in legal else [None]
-    if None not in places:
-        pieces = [(n // group, places)]
-    else:
+    pieces = _in_equal_parts(fits.values(), n // group, legal, group)
+    if not pieces:
         local = [width // group for width in legal]
         pieces = _search(list(fits.values()), n // group, local)
         if sum(width for width, _ in pieces) < n // group:
@@ -211,9 +211,19 @@ def _fit_scales(scales: TmemOperand, folded: bool, start: int, width: int) -> in
     return None if step % (2 * WORD_BITS) or abs(step) >= LANE // 2 else place
 
 
-def _search(fits: list[Fit], count: int, sizes: list[int]) -> list[tuple[int, list[Any]]]:
+def _in_equal_parts(fits: Iterable[Fit], count: int, legal: tuple[int, ...], group: int) -> list[Piece]:
+    """One window, or else two equal ones, if all `fits` take them. Most MMAs need no search."""
+    for width in (count, count // 2):
+        if width * group in legal:
+            pieces = [(width, [fit(start, width) for fit in fits]) for start in range(0, count, width)]
+            if None not in pieces[0][1] and None not in pieces[-1][1]:
+                return pieces
+    return []
+
+
+def _search(fits: list[Fit], count: int, sizes: list[int]) -> list[Piece]:
     """Windows that all `fits` take, widest first, with their places: a cover of `count`, or else the longest."""
-    best: list[tuple[int, list[Any]]] = []
+    best: list[Piece] = []
     stack, seen, furthest = [(0, best, iter(sizes))], {0}, 0
     while stack and furthest < count:
         start, pieces, untried = stack[-1]
@@ -235,7 +245,7 @@ def _search(fits: list[Fit], count: int, sizes: list[int]) -> list[tuple[int, li
 
 
 def _blame(fits: dict[SharedOperand | TmemOperand, Fit], count: int, sizes: list[int], path: DataPath) -> None:
-    """Reports each operand that cannot be cut even on its own; or, if all can, the one that stops the others."""
+    """Reports each operand that cannot be cut even on its own; or, if all can, that they disagree."""
     stuck = {operand: sum(width for width, _ in _search([fit], count, sizes)) for operand, fit in fits.items()}
     stuck = {operand: start for operand, start in stuck.items() if start < count}
     for operand, start in stuck.items():
@@ -246,7 +256,9 @@ def _blame(fits: dict[SharedOperand | TmemOperand, Fit], count: int, sizes: list
     if not stuck:
         *others, last = fits
         names = " and ".join(operand.name for operand in others)
-        last.report(rules.NO_COMMON_SPLIT, f"{last.name} cannot be cut along N at the places where {names} must be")
+        message = f"{last.name} cannot be cut along N at the places where {names} must be"
+        mends = partial(fixes.moved, last.op, *(operand.role for operand in fits))
+        last.problems.append(rules.NO_COMMON_SPLIT.problem(message, mends))
 
 
 def _accumulator_lanes(d: TmemOperand, path: DataPath) -> list[set[int]]:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from layoutalg import scales, sparse
+from layoutalg.algebra.digits import evaluate
 from layoutalg.algebra.layout import Layout
 from layoutalg.diagnostics import Fix, LayoutError
 from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.hardware.kinds import KINDS, MAX_N, DataPath, Kind
-from layoutalg.hardware.memory import TMEM_AXES, TMEM_RADICES, VECTOR_BYTES, WORD_BITS
+from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, VECTOR_BYTES, WORD_BITS
 from layoutalg.ir.operations import Mma
 from layoutalg.planning.tensor_core.relayout import Change, attempt, block_options, blocked, realigned, rebuilt
 from layoutalg.planning.tensor_core.roles import ROLES, extents_of, kind_of, path_of
@@ -19,6 +19,7 @@ from layoutalg.tiles import SmemTile, Tile, TmemTile
 from layoutalg.tiles.tile import is_whole, label
 
 _Extents = tuple[int, int, int]
+_IN_LANES = ("d", "a", "metadata")  # those that must start in one lane
 
 
 def _applied(op: Mma, role: str, changes: Iterable[Change]) -> Iterator[Fix]:
@@ -76,9 +77,12 @@ def _layout_name(path: DataPath, role: str) -> str:
     return f"{path.name}_OPERAND" if path.folded and role == "a" else path.name
 
 
-def moved(op: Mma, role: str) -> Iterator[Fix]:
-    """The operand in a new tile."""
-    if kind := _known(op):
+def moved(op: Mma, *roles: str) -> Iterator[Fix]:
+    """Each of these operands, on its own, in a new tile."""
+    kind = _known(op)
+    if kind is None:
+        return
+    for role in roles:
         tile = getattr(op, role)
         with suppress(LayoutError):
             new = _standard(op, role, kind, extents_of(op), path_of(op, kind))
@@ -89,11 +93,15 @@ def moved(op: Mma, role: str) -> Iterator[Fix]:
 
 def _standard(op: Mma, role: str, kind: Kind, extents: _Extents, path: DataPath, **changes: Any) -> Tile:
     """A whole tile for this role, in the usual layout. `changes` may give it a `dtype`, and scales a `block`."""
+    from layoutalg import scales, sparse  # only fixes need them, and a first verdict should not wait
+
     (m, n, k), tile, is_sparse = extents, getattr(op, role), op.metadata is not None
     dtype = changes.get("dtype") or tile.dtype
     options: dict[str, Any] = {"name": tile and tile.name}
     if op.cta_group == 2 and role != "b_scale":
         options["cta_split"] = 0
+    if role in _IN_LANES and (role != "a" or tile.memory == "tmem"):
+        options["lane_offset"] = _shared_lane(op, role, path)
     new: Tile
     if role == "d":
         return TmemTile((m, n), dtype, layout=_accumulator_layout(op, m, n, path), **options)
@@ -116,6 +124,19 @@ def _standard(op: Mma, role: str, kind: Kind, extents: _Extents, path: DataPath,
             shape, dtype, **block_options(DTYPES[dtype].register_bits, width, kind.slot_bits == 8), **options
         )
     return new.T if role == "b" else new
+
+
+def _shared_lane(op: Mma, role: str, path: DataPath) -> int:
+    """The lane in which the operands other than `role` start, if the path can start there."""
+    for name in _IN_LANES:
+        tile = getattr(op, name)
+        if name != role and tile is not None and tile.memory == "tmem":
+            layout = tile.storage.layout
+            lane = (
+                layout.offset + sum(evaluate(layout.digits[s.axis], s.start) for s in tile.spans)
+            ) // TMEM_LANE_STRIDE
+            return lane if lane in path.lanes else 0
+    return 0
 
 
 def _accumulator_layout(op: Mma, m: int, n: int, path: DataPath) -> str | Layout:

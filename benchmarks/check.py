@@ -1,0 +1,60 @@
+"""Building an MMA's tiles and checking it, beside JAX tracing the same MMA into a bare module.
+
+Run as `python -m benchmarks.check`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import random
+from collections.abc import Iterator
+
+import layoutalg as la
+from benchmarks.measure import Row, race, report
+from tests.jax_mma import BITS, Config, ours, tracer
+
+SWEEP = 10_000
+
+
+def sweep(count: int) -> list[Config]:
+    """What an autotuner tries for dense matmuls: distinct shapes, types, swizzles and majors that both sides accept."""
+    grid = itertools.product(
+        ("f16", "bf16", "e4m3", "e5m2", "s8"),
+        (64, 128),
+        range(16, 257, 16),
+        (128, 256, 384),
+        *[(32, 64, 128)] * 2,
+        *[(False, True)] * 2,
+    )
+    configs = [
+        Config(dtype, dtype, "s32" if dtype == "s8" else "f32", m, n, 8 * depth // BITS[dtype], *layouts)
+        for dtype, m, n, depth, *layouts in grid
+    ]
+    configs += [config._replace(d="f16") for config in configs if config.a in ("f16", "e4m3", "e5m2")]
+    configs = [config for config in configs if _whole_tiles(config)]
+    return random.Random(0).sample(configs, count)
+
+
+def _whole_tiles(config: Config) -> bool:
+    """JAX wants each instruction to cover whole tiles, and gives M=64 two instructions along N."""
+    a_width, b_width = (8 * swizzle // BITS[config.a] for swizzle in (config.a_swizzle, config.b_swizzle))
+    n = config.n * config.m // 128
+    if (config.a_transposed and config.m % a_width) or (config.b_transposed and n % b_width):
+        return False
+    return n % (16 if config.a == "s8" else 8) == 0 and (config.m == 128 or n >= b_width)
+
+
+def verdict(config: Config) -> bool:
+    return la.check(ours(config)).ok
+
+
+def rows() -> Iterator[Row]:
+    cases = [(config, config) for config in sweep(SWEEP)]
+    with tracer() as accepts:
+        seconds = race(verdict, accepts, cases, operator.eq)
+    yield Row(f"build the tiles and `check` an MMA, over {len(cases):,} configurations", "JAX's tracer", *seconds, 5)
+
+
+if __name__ == "__main__":
+    print(report(rows()))
