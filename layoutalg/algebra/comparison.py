@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import heapq
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from math import lcm, prod
 
 from layoutalg.algebra.composition_general import repack
-from layoutalg.algebra.digits import Digits, extent_of, merge, period, places_of, refine, sums
+from layoutalg.algebra.digits import Digits, evaluate, extent_of, merge, period, places_of, refine
 from layoutalg.algebra.fitting import probes, require_enumerable
 from layoutalg.algebra.layout import Layout, flat_digits, point_at, require_layout
 from layoutalg.algebra.linear import bit_strides
 from layoutalg.algebra.xor import inverse, next_power_of_two, trim, width
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.algebra import AXES
+
+_EARLY_POINTS = 256  # compared even where there are too many to compare them all
 
 
 def first_difference(a: Layout, b: Layout) -> tuple[int, ...] | None:
@@ -76,11 +80,14 @@ def _first_by_periods(a: Layout, b: Layout, first: Digits, second: Digits, place
 
 
 def _first_in_box(a: Layout, b: Layout, box: Digits, steps: list[int]) -> int | None:
-    early = _first_among(a, b, range(min(a.size, 64)))
+    """The first difference among the indices that are sums of `box`, which increase, or are among `steps`."""
+    moving = merge(box)
+    indices: Iterator[int] = heapq.merge((evaluate(moving, at) for at in range(extent_of(box))), steps)
+    early = _first_among(a, b, islice(indices, _EARLY_POINTS))
     if early is not None:
         return early
     require_enumerable(extent_of(box), "where these layouts first differ")
-    return _first_among(a, b, sorted(sums(box) + steps))
+    return _first_among(a, b, indices)
 
 
 def _first_among(a: Layout, b: Layout, indices: Iterable[int]) -> int | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from layoutalg.algebra.digits import Digits, merge
-from layoutalg.algebra.layout import OFFSET, Layout, as_modes, mode_names, require_layout, trusted
+from layoutalg.algebra.digits import merge
+from layoutalg.algebra.layout import Layout, as_modes, mode_names, require_layout, trusted
 from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.algebra import NO_COMPLEMENT
 
@@ -21,7 +21,11 @@ def complement(a: Layout, size: int = 1, *, gaps: bool = False) -> Layout:
     require_layout(a)
     size = integer(size, "size", 1)
     gaps = gaps is not False and flag(gaps, "gaps")
-    least, digits = _unswizzled(a) if a.xor else (a.offset, sum(a.digits, ()))
+    least, digits = a.offset, sum(a.digits, ())
+    if a.xor:
+        from layoutalg.algebra.listing import listing
+
+        least, digits = listing(a)
     steps = []
     for extent, stride in digits:
         if stride < 0:
@@ -41,23 +45,3 @@ def complement(a: Layout, size: int = 1, *, gaps: bool = False) -> Layout:
     holes.append((-(-size // span), span))
     modes = as_modes(merge(holes))
     return trusted(mode_names(len(modes)), modes, a.outputs, a.radices, -least)
-
-
-def _unswizzled(a: Layout) -> tuple[int, Digits]:
-    """An offset and digits with the same set of values as `a`."""
-    from layoutalg.algebra.fitting import Function, require_enumerable, strided
-    from layoutalg.algebra.image import peel_periods, without_swizzle
-
-    if found := without_swizzle(a):
-        return found
-    core, shifts = peel_periods(a)
-    require_enumerable(core.size, "the set of values of this swizzled layout")
-    values = sorted(set(core.values()))
-    listing = strided(Function(("d0",), (len(values),), OFFSET, (), values.__getitem__))
-    for value, expected in zip(values, listing.values(), strict=True):
-        if value != expected:
-            raise NO_COMPLEMENT.error(
-                f"the swizzle scatters the values so that no strides list them in order: {value} stands where "
-                f"{expected} would have to"
-            )
-    return listing.offset, listing.digits[0] + shifts

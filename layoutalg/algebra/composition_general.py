@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 
 from layoutalg.algebra.composition import substitute
-from layoutalg.algebra.digits import Digits, bounds, evaluate, grow, merge, refine, restrict, split
-from layoutalg.algebra.fitting import Function, fit, require_enumerable, strided
-from layoutalg.algebra.image import one_period, packed_bounds
+from layoutalg.algebra.digits import Digits, bounds, evaluate, grow, merge, places_of, refine, restrict, split
+from layoutalg.algebra.fitting import Function, evaluator, fit, require_enumerable, strided
+from layoutalg.algebra.image import one_period, packed_bounds, without_swizzle
 from layoutalg.algebra.layout import (
     OFFSET,
     Layout,
@@ -29,8 +30,18 @@ def compose_general(a: Layout, b: Layout, extend: bool, what: str = "a(b(i))") -
     result = _by_digits(a, b)
     if result is not None:
         return result
-    at = (lambda index: a.packed(b(index))) if b.radices else (lambda index: a.packed(b.packed(index)))
-    return fit(Function(b.inputs, b.shape, a.outputs, a.radices, at), what, (a.xor, b.xor))
+    return fit(Function(b.inputs, b.shape, a.outputs, a.radices, pointwise(a, b)), what, (a.xor, b.xor))
+
+
+def pointwise(a: Layout, b: Layout) -> Callable[[int], int]:
+    """The packed `a(b(i))`, where a's inputs are b's outputs, in order, and every value of `b` is a point of `a`."""
+    outer, inner = evaluator(a), evaluator(b)
+    if not b.radices:
+        return lambda index: outer(inner(index))
+    # b's packed value has its last output fastest, and a's flat index its first input.
+    places = places_of(a.shape)[:-1]
+    to_flat = tuple(zip((a.shape[0], *b.radices), places, strict=True))[::-1]
+    return lambda index: outer(evaluate(to_flat, inner(index)))
 
 
 def repack(layout: Layout, radices: tuple[int, ...]) -> Layout | None:
@@ -45,6 +56,8 @@ def repack(layout: Layout, radices: tuple[int, ...]) -> Layout | None:
 
 def output_bounds(layout: Layout, output: int) -> tuple[int, int]:
     """The least and the greatest value of one output."""
+    if output and layout.xor and (plain := without_swizzle(layout)):
+        layout = trusted(OFFSET, (plain[1],), layout.outputs, layout.radices, plain[0])
     place = output_places(layout.radices)[output]
     low, high = packed_bounds(layout)
     if output == 0:

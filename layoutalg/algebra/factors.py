@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import gcd
 
 _SMALL_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)  # as Miller-Rabin witnesses, exact up to 2**78
 _MAX_RHO_STEPS = 1 << 18  # enough for factors of about 2**32
 
 
-def prime_factors(number: int) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def prime_factors(number: int) -> tuple[int, ...]:
     """The distinct ones, in increasing order. A product of primes that are all far above 2**32 counts as one."""
     found = set()
     for prime in _SMALL_PRIMES:
@@ -25,10 +27,10 @@ def prime_factors(number: int) -> list[int]:
             found.add(number)
         else:
             waiting += [factor, number // factor]
-    return sorted(found)
+    return tuple(sorted(found))
 
 
-def divisors(number: int, primes: list[int]) -> Iterator[int]:
+def divisors(number: int, primes: Sequence[int]) -> Iterator[int]:
     """Those above 1, in increasing order. `primes` must include the number's prime factors."""
     waiting = [(prime, at) for at, prime in enumerate(primes) if number % prime == 0]
     while waiting:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from layoutalg.algebra.digits import Digit, Digits, places_of
+from layoutalg.algebra.digits import Digit, evaluate, merge, places_of
 from layoutalg.algebra.factors import divisors, prime_factors
 from layoutalg.algebra.layout import Layout, flat_digits, point_at, trusted, unpack
 from layoutalg.algebra.linear import Matrix, from_matrix
@@ -15,9 +15,6 @@ from layoutalg.diagnostics.rules.algebra import NO_LAYOUT, UNDECIDED
 
 MAX_ENUMERATION = 1 << 18
 _VALUES_SHOWN = 8
-_EARLY_POINTS = 64
-
-FirstMismatch = Callable[[Layout], int | None]
 
 
 class Function(NamedTuple):
@@ -32,6 +29,14 @@ class Function(NamedTuple):
     @property
     def size(self) -> int:
         return places_of(self.shape)[-1]
+
+
+def evaluator(layout: Layout) -> Callable[[int], int]:
+    """`layout.packed`, without its checks, for many flat indices that are known to be in range."""
+    digits, offset, xor = merge(flat_digits(layout)), layout.offset, layout.xor
+    if xor:
+        return lambda index: scramble(xor, offset + evaluate(digits, index))
+    return lambda index: offset + evaluate(digits, index)
 
 
 def require_enumerable(points: int, what: str) -> None:
@@ -52,17 +57,29 @@ def fit(function: Function, what: str, swizzles: Sequence[Xor] = ()) -> Layout:
         for candidate in _swizzled_candidates(function, swizzles):
             if _mismatch(function, candidate, what) is None:
                 return candidate
-    early = (index for index in range(min(wrong, _EARLY_POINTS)) if plain.packed(index) != function.at(index))
+    early = (index for index in range(min(wrong, _VALUES_SHOWN)) if plain.packed(index) != function.at(index))
     raise no_layout(function, plain, next(early, wrong), what, any(swizzles))
 
 
 def strided(function: Function, xor: Xor = (), undo: Xor = ()) -> Layout:
-    """The only layout with this `xor`, which `undo` inverts, that can have the function's values."""
+    """The only layout with this `xor`, which `undo` inverts, that can have the function's values.
+
+    Once the digits so far are seen to be wrong, no more are read, and the rest have stride 0. So only its first wrong
+    point, or the first among its `probes`, is a witness.
+    """
     at = (lambda index: scramble(undo, function.at(index))) if undo else function.at
-    origin = at(0)
-    places = places_of(function.shape)
-    digits = tuple(_read_digits(at, origin, place, size) for place, size in zip(places, function.shape, strict=False))
-    return trusted(function.inputs, digits, function.outputs, function.radices, origin, xor)
+    origin = last = at(0)  # `last` is what the digits so far give at their last point
+    place, fits = 1, True
+    axes = []
+    for extent in function.shape:
+        digits = []
+        while extent > 1 and fits:
+            run, stride = _next_digit(at, origin, place, extent)
+            digits.append((run, stride))
+            place, extent, last = place * run, extent // run, last + (run - 1) * stride
+            fits = at(place - 1) == last
+        axes.append((*digits, (extent, 0)) if extent > 1 else tuple(digits))
+    return trusted(function.inputs, tuple(axes), function.outputs, function.radices, origin, xor)
 
 
 def bitwise(function: Function) -> Layout | None:
@@ -70,7 +87,14 @@ def bitwise(function: Function) -> Layout | None:
     origin = function.at(0)
     widths = [(extent - 1).bit_length() for extent in function.shape]
     places = places_of(function.shape)
-    bases = [function.at(places[axis] << bit) ^ origin for axis, bits in enumerate(widths) for bit in range(bits)]
+    bases, index, value = [], 0, origin
+    for place, extent, bits in zip(places, function.shape, widths, strict=False):
+        for bit in range(bits):
+            bases.append(function.at(place << bit) ^ origin)
+            if 2 << bit <= extent:  # the point with all these bits set exposes most other functions early
+                index, value = index + (place << bit), value ^ bases[-1]
+                if function.at(index) != value:
+                    return None
     if min(origin, *bases, 0) < 0:
         return None
     if is_power_of_two(places[-1]):
@@ -98,13 +122,14 @@ def no_layout(function: Function, plain: Layout, wrong: int, what: str, swizzled
 
 def quick_mismatch(function: Function, candidate: Layout) -> int | None:
     """An index at which the candidate is wrong, from among a few where that usually shows."""
-    return next((index for index in probes(candidate) if candidate.packed(index) != function.at(index)), None)
+    guess = evaluator(candidate)
+    return next((index for index in probes(candidate) if guess(index) != function.at(index)), None)
 
 
 def probes(layout: Layout) -> Iterator[int]:
-    """The points with the most carries, and then some that are spread out."""
+    """The last point before each digit moves, in order, and then some that are spread out."""
     places = places_of(extent for extent, _ in flat_digits(layout))
-    yield from (place - 1 for place in reversed(places))
+    yield from (place - 1 for place in places)
     for step in range(1, min(places[-1], 24)):
         yield (step**3 * 0x9E3779B97F4A7C15 % (1 << 64) * places[-1]) >> 64
 
@@ -125,13 +150,8 @@ def _swizzled_candidates(function: Function, swizzles: Iterable[Xor]) -> Iterato
         yield found
 
 
-def _read_digits(at: Callable[[int], int], origin: int, place: int, extent: int) -> Digits:
+def _next_digit(at: Callable[[int], int], origin: int, place: int, extent: int) -> Digit:
     """A merged digit ends where the values first leave their line, and that can only be at a divisor of the extent."""
-    digits: list[Digit] = []
-    primes = prime_factors(extent)
-    while extent > 1:
-        stride = at(place) - origin
-        run = next(n for n in divisors(extent, primes) if n == extent or at(place * n) != origin + n * stride)
-        digits.append((run, stride))
-        place, extent = place * run, extent // run
-    return tuple(digits)
+    stride = at(place) - origin
+    runs = divisors(extent, prime_factors(extent))
+    return next(n for n in runs if n == extent or at(place * n) != origin + n * stride), stride

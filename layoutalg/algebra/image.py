@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from math import gcd, lcm
 
 from layoutalg.algebra.digits import Digit, Digits, bounds, merge, period, places_of
 from layoutalg.algebra.fitting import MAX_ENUMERATION, require_enumerable
-from layoutalg.algebra.layout import Layout, flat_digits, with_inputs
+from layoutalg.algebra.layout import OFFSET, Layout, flat_digits, trusted, with_inputs
 from layoutalg.algebra.linear import Matrix, matrix
-from layoutalg.algebra.xor import Span, inverse, scramble, width, written
+from layoutalg.algebra.xor import Span, Xor, inverse, scramble, width, written
 
 
 def packed_bounds(layout: Layout) -> tuple[int, int]:
     """The least and the greatest packed value."""
     digits = flat_digits(layout)
-    low, high = bounds(digits, layout.offset)
-    if not layout.xor:
-        return low, high
-    if found := matrix(layout):
+    return _swizzled_bounds(digits, layout.offset, layout.xor) if layout.xor else bounds(digits, layout.offset)
+
+
+@functools.lru_cache(maxsize=64)  # one operation asks several times
+def _swizzled_bounds(digits: Digits, offset: int, xor: Xor) -> tuple[int, int]:
+    low, high = bounds(digits, offset)
+    if found := matrix(trusted(OFFSET, (digits,), offset=offset, xor=xor)):
         low = high = found.origin
         for vector in reversed(echelon(found)):
             low, high = min(low, low ^ vector), max(high, high ^ vector)
         return low, high
     # A swizzle keeps each value in its block, so only the sums in the first and the last block can give the bounds.
-    block = 1 << written(layout.xor).bit_length()
+    block = 1 << written(xor).bit_length()
     return (
-        min(scramble(layout.xor, low + gap) for gap in _small_sums(digits, block - 1 - low % block)),
-        max(scramble(layout.xor, high - gap) for gap in _small_sums(digits, high % block)),
+        min(scramble(xor, low + gap) for gap in _small_sums(digits, block - 1 - low % block)),
+        max(scramble(xor, high - gap) for gap in _small_sums(digits, high % block)),
     )
 
 
@@ -175,6 +179,8 @@ def _small_sums(digits: Digits, limit: int) -> set[int]:
     """The distances of at most `limit` from the least sum to the others, which are also those from the greatest."""
     found = {0}
     for extent, stride in merge(by_stride(digits)):
+        if stride > limit:
+            break
         count = min(extent, limit // stride + 1)
         if len(found) * count > MAX_ENUMERATION:
             require_enumerable(len(found) * count, "the range of a swizzled layout")

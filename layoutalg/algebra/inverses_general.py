@@ -7,9 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from layoutalg.algebra.composition import compose
-from layoutalg.algebra.composition_general import repack
+from layoutalg.algebra.composition_general import pointwise, repack
 from layoutalg.algebra.digits import Digit, Digits, evaluate, grow, merge, places_of, restrict
-from layoutalg.algebra.fitting import MAX_ENUMERATION, Function, fit, probes
+from layoutalg.algebra.fitting import MAX_ENUMERATION, Function, evaluator, fit, probes
 from layoutalg.algebra.image import collision
 from layoutalg.algebra.inverses import Step
 from layoutalg.algebra.layout import OFFSET, Layout, as_modes, output_places, point_at, trusted, unpack, with_inputs
@@ -72,9 +72,10 @@ def _identity(a: Layout, target: Target) -> Layout:
 
 
 def _undoes(candidate: Layout, a: Layout, identity: Layout) -> bool:
+    # A few points expose most wrong candidates, far sooner than a composition that fails.
+    round_trip, wanted = pointwise(candidate, a), evaluator(identity)
     try:
-        # A few points expose most wrong candidates, far sooner than a composition that fails.
-        return all(candidate(a(i)) == identity(i) for i in probes(a)) and compose(candidate, a) == identity
+        return all(round_trip(i) == wanted(i) for i in probes(a)) and compose(candidate, a) == identity
     except LayoutError:
         return False
 

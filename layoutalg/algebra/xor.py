@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from layoutalg.diagnostics.arguments import integer
@@ -73,7 +74,8 @@ def after(outer: Sequence[int], inner: Sequence[int]) -> Xor:
     return trim([scramble(outer, image) for image in square(inner, len(outer))])
 
 
-def inverse(xor: Sequence[int]) -> Xor | None:
+@functools.lru_cache(maxsize=64)
+def inverse(xor: Xor) -> Xor | None:
     """The map that undoes `xor`, or None if it loses information."""
     images = square(xor)
     span = Span()

@@ -79,4 +79,4 @@ def test_a_swizzled_complement_is_settled_within_one_period():
 def test_divisors_are_complete_and_in_order():
     for number in (*range(1, 400), 41**3, 43 * 43 * 47):
         assert list(divisors(number, prime_factors(number))) == [n for n in range(2, number + 1) if number % n == 0]
-    assert prime_factors(6 * 1048571 * 1048573) == [2, 3, 1048571, 1048573]
+    assert prime_factors(6 * 1048571 * 1048573) == (2, 3, 1048571, 1048573)

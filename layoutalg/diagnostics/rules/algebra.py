@@ -27,8 +27,8 @@ UNDECIDED = Rule(
     "layout-undecided",
     "layoutalg",
     "where digits overlap or carry, only visiting every point gives an exact answer, and that work is bounded",
-    failing='la.complement(la.Layout.from_cute("Sw<3,3,3> o (24,1000001):(1,40)"))',
-    passing='la.complement(la.Layout.from_cute("Sw<3,3,3> o (64,1000001):(1,128)"))',
+    failing='la.is_injective(la.Layout({"i": [(10**6, 3)]}, xor=(0,)))',
+    passing='la.is_injective(la.Layout({"i": [(10**3, 3)]}, xor=(0,)))',
 )
 AXES = Rule(
     "layout-axes",
