@@ -12,7 +12,7 @@ from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.registers import JAX_INEXPRESSIBLE
 from layoutalg.hardware.memory import LANES, TMEM_AXES, TMEM_LANE_STRIDE, TMEM_LANES, TMEM_RADICES, WARPS, WORD_BITS
-from layoutalg.tiles.named import layout_names, named
+from layoutalg.tiles.named_layouts import layout_names, named
 from layoutalg.tiles.recovery import as_tiled, shape_of
 from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled
 from layoutalg.tiles.tile import Tile, axis_names, local_spans

@@ -11,7 +11,7 @@ from layoutalg.diagnostics.arguments import integer, integers
 from layoutalg.diagnostics.rules.registers import JAX_INEXPRESSIBLE, LAYOUT_PARAMETERS
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.interop.describe import describe_layout, describe_tile
-from layoutalg.tiles.named import named
+from layoutalg.tiles.named_layouts import named
 from layoutalg.tiles.registers import RegisterLayout, Replicated, Splat, Strided, Tiled, Unreduced
 from layoutalg.tiles.tile import Tile
 from layoutalg.tiles.tiling import Shape, Tiling

@@ -12,7 +12,7 @@ from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import LANES, THREADS, WARPS
 from layoutalg.tiles.fragment import Fragment
-from layoutalg.tiles.named import layout_names, named
+from layoutalg.tiles.named_layouts import layout_names, named
 from layoutalg.tiles.registers import Dim, RegisterLayout, Replicated, Splat, Strided, Tiled
 from layoutalg.tiles.tiling import Shape, Tiling
 

@@ -2,7 +2,7 @@
 
 from layoutalg.tiles.fragment import Fragment
 from layoutalg.tiles.linear import GmemTile, SmemTile
-from layoutalg.tiles.named import layout_names, named
+from layoutalg.tiles.named_layouts import layout_names, named
 from layoutalg.tiles.registers import RegisterLayout, Replicated, Splat, Strided, Tiled, Unreduced
 from layoutalg.tiles.tile import Tile
 from layoutalg.tiles.tiling import Tiling

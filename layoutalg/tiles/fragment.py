@@ -10,7 +10,7 @@ from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
 from layoutalg.hardware.memory import LANES, WARPS, WORD_BITS
-from layoutalg.tiles.named import named
+from layoutalg.tiles.named_layouts import named
 from layoutalg.tiles.registers import RegisterLayout, Splat
 from layoutalg.tiles.tile import Recipe, Storage, Tile, axis_names, is_whole, shapes_of
 from layoutalg.tiles.views import buffer_name

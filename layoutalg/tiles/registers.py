@@ -81,7 +81,7 @@ class RegisterLayout(Value, ABC):
         With `partial` ("add", "prod", "min" or "max") each thread has reduced only its own registers, and the result
         is unreduced wherever threads differ. A later `reduce` without it, even over no axes, finishes the job.
 
-        >>> from layoutalg.tiles.named import named
+        >>> from layoutalg.tiles.named_layouts import named
         >>> named("WGMMA").reduce(2, shape=(3, 64, 8)) == named("WGMMA_ROW")
         True
         """
