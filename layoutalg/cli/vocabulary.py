@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import reduce
 from typing import Any
 
@@ -14,7 +15,7 @@ from layoutalg.hardware.dtypes import DTYPES, dtype_of
 from layoutalg.ir.operations import KINDS, REDUCTIONS
 
 _FUNCTIONS = {
-    fold(path.removeprefix("sparse.").removeprefix("scales.")): path
+    fold(re.sub(r"^[a-z]+\.", "", path)): path
     for names in (
         "Copy Mma ReduceLoad Kernel Kernel.around",
         "Fragment SmemTile GmemTile TmemTile DynamicSlice sparse.metadata_tile scales.scale_tile",
@@ -22,6 +23,7 @@ _FUNCTIONS = {
         "compose coalesce complement right_inverse left_inverse transpose reshape broadcast reduce recast",
         "logical_divide zipped_divide tiled_divide logical_product zipped_product tiled_product",
         "blocked_product raked_product slice_layout swizzle_xor",
+        "planning.allocate planning.bank_conflicts",
     )
     for path in names.split()
 }

@@ -20,7 +20,9 @@ def require_small(points: int) -> None:
         raise TOO_LARGE.error(f"this picture is drawn from at most {MAX_POINTS} points, and there are {points}")
 
 
-def array_grid(shape: Point, names: Sequence[str], cell: Callable[[Point], Cell], focus: Point | None = None) -> Grid:
+def array_grid(
+    shape: Point, names: Sequence[str], cell: Callable[[Point], Cell], focus: Point | None = None, wordy: bool = False
+) -> Grid:
     """The last axis runs across, and the others down. A lone axis is wrapped like text."""
     index = 0
     for at, extent in zip(focus or (), shape, strict=False):
@@ -29,8 +31,9 @@ def array_grid(shape: Point, names: Sequence[str], cell: Callable[[Point], Cell]
         leading = shape[1:-1]
         rows = Ruler(", ".join(names[:-1]), prod(shape[:-1]), lambda row: spelt(unpack(row, leading)))
         columns = Ruler(names[-1], shape[-1])
-        return grid(rows, columns, lambda row, column: cell((*unpack(row, leading), column)), divmod(index, shape[-1]))
-    size, width = prod(shape), min(prod(shape), _WRAP)
+        at = divmod(index, shape[-1])
+        return grid(rows, columns, lambda row, column: cell((*unpack(row, leading), column)), at, wordy)
+    size, width = prod(shape), min(prod(shape), _WRAP // 2 if wordy else _WRAP)
 
     def wrapped(row: int, column: int) -> Cell:
         at = row * width + column

@@ -15,10 +15,10 @@ from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import THREADS, TMEM_AXES
 from layoutalg.tiles.fragment import Fragment
-from layoutalg.tiles.named import layout_names, named
+from layoutalg.tiles.named_layouts import layout_names, named
 from layoutalg.tiles.recovery import shape_of
 from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled
-from layoutalg.tiles.tile import Tile
+from layoutalg.tiles.tile import Tile, axis_names
 from layoutalg.tiles.tiling import Tiling
 from layoutalg.tiles.tmem import TmemTile
 from layoutalg.tiles.tmem_tiled import TmemTiled
@@ -33,7 +33,7 @@ _MAX_LABELLED = 1 << 16
 
 
 def picture(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> Picture:
-    """The picture of a layout, a tile, a plan, an allocation or a count of bank conflicts.
+    """The picture of a layout, a tile, a plan, an allocation or a report of bank conflicts.
 
     A register layout or a `Tiling`, ours or JAX's or by name, is drawn on `shape`: by default the smallest it fits.
     `window` chooses the rows and columns that are labelled, as in `window=np.s_[64:96, :16]`.
@@ -97,7 +97,7 @@ def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
         return attrs.evolve(_draw(_on(obj, shape), None), title=f"{_name(obj)} on {shape}")
     if isinstance(obj, Layout):
         tile = _as_tile(obj)
-        return layout_picture(obj, repr(obj)) if tile is obj else attrs.evolve(_draw(tile, None), title=repr(obj))
+        return layout_picture(obj, _name(obj)) if tile is obj else attrs.evolve(_draw(tile, None), title=_name(obj))
     if isinstance(obj, Fragment):
         return fragment_picture(obj, heading(obj, f"fragment in {_name(obj.recipe.arguments['layout'])}"))
     if isinstance(obj, Tile):
@@ -146,6 +146,9 @@ def _name(obj: Any) -> str:
             with suppress(LayoutError):  # it needs parameters
                 if named(name) == obj:
                     return name
+    if isinstance(obj, Layout) and obj.inputs == axis_names(len(obj.inputs)):
+        with suppress(LayoutError):  # CuTe cannot spell it
+            return obj.to_cute()
     return repr(obj)
 
 

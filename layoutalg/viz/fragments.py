@@ -60,7 +60,7 @@ def fragment_picture(fragment: Fragment, title: str) -> Picture:
         thread = owners[0][0]
         return Cell(_label(owners), colour(thread // LANES, pale=thread.bit_count() % 2 == 1), thread == 0)
 
-    notes = [f"T5:3 is thread 5, slot 3. Each thread has {owners_of.slots} slots."]
+    notes = [f"T5:3 is thread 5, slot 3: element 3 of the {owners_of.slots} in that thread's registers."]
     if owners_of.copies > 1:
         notes.append(f"+ shows only the first of an element's {owners_of.copies} holders.")
     if fragment == fragment.parent:
@@ -113,4 +113,5 @@ def moves_picture(a: Fragment, b: Fragment, title: str) -> Picture:
         "T5:3 L> T4:2 goes from thread 5, slot 3 to thread 4, slot 2. + marks further holders.",
         "No element has to move." if first is None else f"The first element to move is {first}.",
     )
-    return Picture(title, (array_grid(before.shape, axis_names(len(before.shape)), cell, first),), legend, notes)
+    panel = array_grid(before.shape, axis_names(len(before.shape)), cell, first, wordy=True)
+    return Picture(title, (panel,), legend, notes)

@@ -19,7 +19,7 @@ def layout_picture(layout: Layout, title: str) -> Picture:
         first = unpack(layout.packed(*point or (0,)), layout.radices)[0]
         return Cell(_value(layout, point), colour(first, pale=first // len(PALETTE) % 2 == 1))
 
-    note = f"Each cell is the value of {', '.join(layout.outputs)}; colours repeat every 16 of {layout.outputs[0]}."
+    note = f"Each cell is the value of {', '.join(layout.outputs)}. The colour is {layout.outputs[0]} modulo 16."
     return Picture(title, (array_grid(layout.shape, layout.inputs, cell),), notes=(note,))
 
 

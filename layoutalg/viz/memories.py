@@ -9,7 +9,7 @@ import numpy as np
 from layoutalg.hardware.memory import LANES, TMEM_HALF_QUARTER, TMEM_LANE_STRIDE, TMEM_LANES, VECTOR_BYTES, WORD_BITS
 from layoutalg.tiles.tables import Ints, bit_addresses
 from layoutalg.tiles.tile import Tile, local_spans
-from layoutalg.viz.arrays import heading, require_small
+from layoutalg.viz.arrays import MAX_POINTS, heading
 from layoutalg.viz.model import EMPTY, GREY, Cell, Picture, Ruler, colour, grid
 
 _BAND = 8  # rows of one colour: the height of a core matrix
@@ -26,7 +26,6 @@ def _runs(values: Sequence[int]) -> str:
 
 def _contents(tile: Tile, unit_bits: int, letters: Sequence[str]) -> tuple[Callable[[int], Cell], Ints]:
     """The cell for each `unit_bits` of memory by its number, and the numbers of the units that the view uses."""
-    require_small(tile.parent.size)
     units = bit_addresses(tile.parent) // unit_bits  # [copy, *coordinates]
     inside = np.zeros(units.shape, bool)
     inside[:, *(slice(span.start, span.start + span.size) for span in sorted(local_spans(tile)))] = True
@@ -58,7 +57,7 @@ def _vocabulary(tile: Tile) -> tuple[str, int, Sequence[str], str]:
 
 
 def has_own_arrangement(tile: Tile) -> bool:
-    return tile.memory == "tmem" or _vocabulary(tile)[0] != "tile"
+    return (tile.memory == "tmem" or _vocabulary(tile)[0] != "tile") and tile.parent.size <= MAX_POINTS
 
 
 def memory_picture(tile: Tile) -> Picture:
@@ -78,7 +77,9 @@ def memory_picture(tile: Tile) -> Picture:
         pitch = 8 * VECTOR_BYTES // unit_bits
         rows = Ruler("16-byte line, by its first byte", int(used.max()) // pitch + 1, lambda at: str(at * VECTOR_BYTES))
         columns = Ruler("byte", pitch, lambda at: f"+{at * unit_bits // 8}")
-    panel = grid(rows, columns, lambda row, column: cell(row * pitch + column), divmod(int(used.min()), pitch))
-    legend = (Cell(". unused", EMPTY.fill), *([Cell("- outside the view", GREY)] * (tile != tile.parent)))
+    first = divmod(int(used.min()), pitch)
+    panel = grid(rows, columns, lambda row, column: cell(row * pitch + column), first, wordy=what != "tile")
+    spare = len(np.unique(bit_addresses(tile.parent) // unit_bits)) < rows.extent * columns.extent
+    legend = (Cell(". unused", EMPTY.fill),) * spare + (Cell("- outside the view", GREY),) * (tile != tile.parent)
     place = "tensor" if tile.memory == "tmem" else tile.memory
     return Picture(heading(tile, f"{what} in {place} memory"), (panel,), legend, tuple(notes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 # Colour only ever repeats what a cell's text says.
 PALETTE = ("#77aadd", "#ee8866", "#eedd88", "#44bb99", "#ffaabb", "#99ddff", "#bbcc33", "#aaaa00")
 BLUE, ORANGE, YELLOW, GREEN = PALETTE[:4]
-GREY, WHITE, BLACK = "#e4e4e4", "#ffffff", "#000000"
+GREY, WHITE, BLACK = "#efefef", "#ffffff", "#000000"
 _LONGEST_LABEL = 48
 
 
@@ -67,6 +68,15 @@ class Grid:
     def is_cropped(self) -> bool:
         return (len(self.window[0]), len(self.window[1])) != (self.rows.extent, self.columns.extent)
 
+    def lines(self) -> list[tuple[str, list[Cell]]]:
+        """The label and the cells of each row in the window. Three or more equal rows are one line."""
+        rows, columns = self.window
+        lines = []
+        for cells, run in groupby(rows, lambda row: [self.cell(row, column) for column in columns]):
+            labels = [*map(self.rows.label, run)]
+            lines += [(label, cells) for label in (labels if len(labels) < 3 else [f"{labels[0]}..{labels[-1]}"])]
+        return lines
+
     def caption(self) -> str:
         parts = [
             f"{direction}: {brief(ruler.name)}"
@@ -77,10 +87,13 @@ class Grid:
         return "; ".join(parts)
 
 
-def grid(rows: Ruler, columns: Ruler, cell: Callable[[int, int], Cell], focus: tuple[int, int] = (0, 0)) -> Grid:
-    """A grid whose window is as much as stays legible, and includes `focus`."""
-    width = columns.extent if columns.extent <= 32 else 16
-    height = rows.extent if rows.extent * max(width, 8) <= 1024 else 32
+def grid(
+    rows: Ruler, columns: Ruler, cell: Callable[[int, int], Cell], focus: tuple[int, int] = (0, 0), wordy: bool = False
+) -> Grid:
+    """A grid whose window is as much as stays legible, and includes `focus`. `wordy` cells get a smaller one."""
+    usual = 8 if wordy else 16
+    width = columns.extent if columns.extent <= (usual if wordy else 2 * usual) else usual
+    height = rows.extent if rows.extent * max(width, 8) <= 64 * usual else 32
     top, left = focus[0] // height * height, focus[1] // width * width
     window = range(top, min(top + height, rows.extent)), range(left, min(left + width, columns.extent))
     return Grid(rows, columns, cell, window)

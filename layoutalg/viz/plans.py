@@ -8,6 +8,8 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import Buffer
 from layoutalg.planning.allocation import Allocation, Placement
+from layoutalg.planning.analysis import BankReport
+from layoutalg.viz.banks import banks_picture
 from layoutalg.viz.model import BLUE, Bar, Bars, Picture, colour
 
 
@@ -16,6 +18,8 @@ def planning_picture(obj: Any) -> Picture:
         return _allocation(obj)
     if isinstance(obj, Plan):
         return _plan(obj)
+    if isinstance(obj, BankReport):
+        return banks_picture(obj)
     raise BAD_ARGUMENT.error(
         f"there are pictures of layouts, tiles, plans, allocations and bank reports, but not of a {type(obj).__name__}"
     )
@@ -28,8 +32,8 @@ def _allocation(allocation: Allocation) -> Picture:
         for number, (name, at) in enumerate(placements)
     ]
     used = len({column for bar in bars for column in range(bar.start, bar.stop)})
-    panel = Bars(f"across: columns 0:{allocation.columns}", allocation.columns, bars)
-    return Picture(f"An allocation of {allocation.columns} TMEM columns, {used} of them in use", (panel,))
+    panels = (Bars(f"across: columns 0:{allocation.columns}", allocation.columns, bars),) if bars else ()
+    return Picture(f"An allocation of {allocation.columns} TMEM columns, {used} of them in use", panels)
 
 
 def _whereabouts(at: Placement) -> str:

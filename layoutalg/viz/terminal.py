@@ -65,8 +65,8 @@ def _style(cell: Cell) -> str:
 
 def _grid(grid: Grid, width: int | None) -> Iterator[Line]:
     rows, columns = grid.window
-    cells = [[grid.cell(row, column) for column in columns] for row in rows]
-    labels = [printable(grid.rows.label(row)) for row in rows]
+    names, cells = zip(*grid.lines(), strict=True)
+    labels = [*map(printable, names)]
     heads = [printable(grid.columns.label(column)) for column in columns]
     margin = max(map(len, labels)) + 1
     sizes = [1 + max(len(head), *(len(_text(row[at])) for row in cells)) for at, head in enumerate(heads)]

@@ -14,7 +14,8 @@ _FONT, _LETTER, _LINE, _MARGIN = 12, 7.3, 18, 12  # pixels
 _DIM, _FRAME = "#555555", "#999999"
 _PROSE_LETTERS = 100
 _BAR_LENGTH = 512
-_OVERVIEW_CELLS, _OVERVIEW_SIDE = 1 << 16, 1024
+_FIRST_WIDE_LETTER = 0x2E80  # East Asian scripts
+_OVERVIEW_CELLS, _OVERVIEW_SIDE = 1 << 16, 768
 
 
 class _Page:
@@ -49,9 +50,7 @@ class _Page:
 
 
 def _width(text: str) -> int:
-    return round(
-        _LETTER * sum(1 + (ord(letter) >= 0x2E80) for letter in printable(text))
-    )  # East Asian letters are wide
+    return round(_LETTER * sum(1 + (ord(letter) >= _FIRST_WIDE_LETTER) for letter in printable(text)))
 
 
 def document(picture: Picture) -> str:
@@ -90,9 +89,8 @@ def _legend(page: _Page, keys: Sequence[Cell]) -> None:
 
 
 def _grid(page: _Page, grid: Grid) -> None:
-    rows, columns = grid.window
-    cells = [[grid.cell(row, column) for column in columns] for row in rows]
-    labels, heads = [*map(grid.rows.label, rows)], [*map(grid.columns.label, columns)]
+    labels, cells = zip(*grid.lines(), strict=True)
+    heads = [*map(grid.columns.label, grid.window[1])]
     left = _MARGIN + max(map(_width, labels)) + 6
     width = 8 + max(map(_width, [*heads, *(cell.text for row in cells for cell in row)]))
     page.prose(grid.caption(), f' fill="{_DIM}"')
@@ -109,7 +107,7 @@ def _grid(page: _Page, grid: Grid) -> None:
 def _overview(page: _Page, grid: Grid) -> None:
     """Every cell as a dot of colour. Runs of one colour, and repeated rows, are drawn as one rectangle."""
     rows, columns = grid.rows.extent, grid.columns.extent
-    across, down = min(8, _OVERVIEW_SIDE / columns), min(3, _OVERVIEW_SIDE / 2 / rows)
+    across, down = min(24, _OVERVIEW_SIDE / columns), min(3, _OVERVIEW_SIDE / 3 / rows)
     cells = ((grid.cell(row, column) for column in range(columns)) for row in range(rows))
     fills = ([BLACK if cell.marked else cell.fill for cell in row] for row in cells)
     paths, top = defaultdict(list), 0
@@ -122,15 +120,27 @@ def _overview(page: _Page, grid: Grid) -> None:
         top += height
     marks = ", outlined ones in black" * (BLACK in paths)
     page.prose(f"all {rows} x {columns} cells{marks}; the frame is enlarged below", f' fill="{_DIM}"')
-    place = f"translate({_MARGIN} {page.y + 2:g}) scale({across:g} {down:g})"
+    labels = {row: grid.rows.label(row) for row in _ticks(rows, down, _LINE)}
+    x = _MARGIN + max(map(_width, labels.values())) + 6
+    for column in _ticks(columns, across, _width(grid.columns.label(columns - 1)) + 2 * _LINE):
+        page.text(x + column * across, page.y, grid.columns.label(column), f' fill="{_DIM}"')
+    page.y += _LINE
+    for row, label in labels.items():
+        page.text(x - 6 - _width(label), page.y + row * down - 2, label, f' fill="{_DIM}"')
+    place = f"translate({x} {page.y + 2:g}) scale({across:g} {down:g})"
     page.elements.append(f'<g transform="{place}" shape-rendering="crispEdges">')
     page.elements += [f'<path fill="{fill}" d="{"".join(steps)}"/>' for fill, steps in paths.items()]
     page.elements.append("</g>")
-    page.box(_MARGIN, page.y + 2, columns * across, rows * down, "none", _FRAME)
+    page.box(x, page.y + 2, columns * across, rows * down, "none", _FRAME)
     shown_rows, shown_columns = grid.window
-    x, y = _MARGIN + shown_columns.start * across, page.y + 2 + shown_rows.start * down
+    x, y = x + shown_columns.start * across, page.y + 2 + shown_rows.start * down
     page.box(x - 1, y - 1, len(shown_columns) * across + 2, len(shown_rows) * down + 2, "none", BLACK)
     page.y += rows * down + _LINE
+
+
+def _ticks(extent: int, scale: float, room: int) -> range:
+    """Multiples of a power of two that are at least `room` pixels apart."""
+    return range(0, extent, 1 << int(room / scale).bit_length())
 
 
 def _bars(page: _Page, panel: Bars) -> None:
