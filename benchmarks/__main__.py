@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and prints the machine and one Markdown table of layoutalg beside its peers."""
+"""Runs the benchmarks, and prints in Markdown the machine, one table of ratios to the peers, and the other tables."""
 
 from __future__ import annotations
 
@@ -12,15 +12,11 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.measure import Row, report, rows_of
+from benchmarks.catalogue import entries, run
+from benchmarks.measure import Row, report
 
 PACKAGES = ("numpy", "jax", "triton", "nvidia-cutlass", "tensor-layouts")
-
-
-def benchmark_names() -> list[str]:
-    """The modules here that define `rows()`. They are not imported, since each loads its own peers."""
-    paths = sorted(Path(__file__).parent.glob("*.py"))
-    return [path.stem for path in paths if "\ndef rows(" in path.read_text(encoding="utf-8")]
+SLOW = ("quality",)  # run only when named
 
 
 def processor() -> str:
@@ -44,24 +40,32 @@ def machine() -> str:
 
 
 def main() -> int:
-    known = benchmark_names()
+    known = entries()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}; by default, all")
-    names = parser.parse_args().names or known
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; all but {', '.join(SLOW)} by default"
+    )
+    names = parser.parse_args().names or [name for name in known if name not in SLOW]
     if unknown := [name for name in names if name not in known]:
         parser.error(f"there is no benchmark {unknown[0]!r}; the choices are {', '.join(known)}")
     rows: list[Row] = []
+    tables: list[str] = []
     failed = False
     for name in names:
         print(f"measuring {name}", file=sys.stderr)
         # In a process of its own, no benchmark meets another's heap, threads or warm caches.
         with ProcessPoolExecutor(max_workers=1, max_tasks_per_child=1) as pool:
             try:
-                rows += pool.submit(rows_of, name).result()
-            except Exception as error:  # the other benchmarks' rows are still worth having
+                result = pool.submit(run, known[name]).result()
+            except Exception as error:  # the other benchmarks are still worth having
                 print(f"{name} failed: {error.__cause__ or error}", file=sys.stderr)
                 failed = True
-    print(machine(), report(rows), sep="\n\n")
+                continue
+        if isinstance(result, str):
+            tables.append(result)
+        else:
+            rows += result
+    print(machine(), *([report(rows)] if rows else []), *tables, sep="\n\n")
     return int(failed)
 
 

@@ -1,4 +1,4 @@
-"""The algebra beside pycute, tensor-layouts and Triton, and on layouts of 2**40 points.
+"""The algebra beside pycute, tensor-layouts and Triton.
 
 Run as `python -m benchmarks.algebra`.
 """
@@ -15,7 +15,7 @@ import pycute
 import tensor_layouts
 
 import layoutalg as la
-from benchmarks.measure import Row, duration, race, report, timed
+from benchmarks.measure import Row, race, report
 from layoutalg.algebra.digits import Digit
 
 SAMPLES = 16  # points at which two results are compared
@@ -130,59 +130,5 @@ def table_rows() -> Iterator[Row]:
     yield Row(work, "pycute", *times, 0)
 
 
-def huge_layouts() -> dict[str, la.Layout]:
-    """Each has about 2**40 points, and strides that do not overlap."""
-    n = 1 << 17
-    texts = {
-        "tiled": f"((8,{n}),(64,{n // 8})):((64,{64 * n}),(1,512))",
-        "mixed radix": f"((3,{4 * n}),(160,4096)):((160,{480 * 4096}),(1,480))",
-        "swizzled": f"Sw<3,3,3> o ((8,{n}),(64,{n // 8})):((64,{64 * n}),(1,512))",
-        "swizzled, mixed radix": f"Sw<3,3,3> o ((8,{n}),(64,12288)):((64,{512 * 12288}),(1,512))",
-    }
-    return {name: la.Layout.from_cute(text) for name, text in texts.items()}
-
-
-HUGE_CALLS: dict[str, Callable[[la.Layout], Any]] = {
-    "compose": lambda a: la.compose(a, la.Layout({"i": [(a.shape[1], a.shape[0])], "j": [(a.shape[0], 1)]})),
-    "invert, and compose with that": lambda a: la.compose(a, la.right_inverse(a, coordinates=True)),
-    "compose, refused": lambda a: la.compose(a, la.Layout({"i": [(a.size // 8, 7)]})),
-    "coalesce": la.coalesce,
-    "complement": lambda a: la.complement(a, 1 << 44),
-    "right_inverse": la.right_inverse,
-    "left_inverse": la.left_inverse,
-    "logical_divide": lambda a: la.logical_divide(a, a.shape[0] // 2),
-    "zipped_divide": lambda a: la.zipped_divide(a, (a.shape[0] // 4, 32)),
-    "logical_product": lambda a: la.logical_product(a, 6),
-    "reshape": lambda a: la.reshape(a, (4, -1, 32)),
-    "slice_layout": lambda a: la.slice_layout(a, (slice(24, 2400), 5)),
-    "recast": lambda a: la.recast(a, 16, 32),
-    "is_injective": la.is_injective,
-    "is_surjective": la.is_surjective,
-    "contiguous_run": lambda a: la.contiguous_run(a, 1),
-    "preimages": lambda a: la.preimages(a, 123456789012),
-    "first_difference": lambda a: la.first_difference(a, la.Layout(dict(zip(a.inputs, a.digits, strict=True)))),
-    "hash": hash,
-    "CuTe text and back": lambda a: la.Layout.from_cute(a.to_cute()),
-}
-
-
-def huge_times() -> dict[str, tuple[float, str]]:
-    """Each call's seconds on the layout where it is slowest, and which that is. A refusal counts as an answer."""
-
-    def seconds(call: Callable[[la.Layout], Any], name: str) -> float:
-        def answer(a: la.Layout) -> Any:
-            try:
-                return call(a)
-            except la.LayoutError as error:
-                return error
-
-        return min(timed(answer, [huge_layouts()[name] for _ in range(5)])[0] for _ in range(4))
-
-    return {work: max((seconds(call, name), name) for name in huge_layouts()) for work, call in HUGE_CALLS.items()}
-
-
 if __name__ == "__main__":
     print(report(rows()))
-    print("\n| On 2**40 points | Time | Slowest on |\n|---|---|---|")
-    for work, (slowest, name) in huge_times().items():
-        print(f"| {work} | {duration(slowest)} | {name} |")

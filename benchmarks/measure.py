@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import importlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -28,11 +27,6 @@ class Row(NamedTuple):
     @property
     def met(self) -> bool:
         return self.ratio >= self.goal
-
-
-def rows_of(benchmark: str) -> list[Row]:
-    """Runs one module of this package."""
-    return list(importlib.import_module(f"benchmarks.{benchmark}").rows())
 
 
 def race(

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         algebra,
         backend,
         diagnostics,
+        explain,
         hardware,
         interop,
         ir,
@@ -111,6 +112,7 @@ __all__ = [
     "contiguous_run",
     "cosize",
     "diagnostics",
+    "explain",
     "first_difference",
     "from_jax",
     "from_triton",
@@ -154,7 +156,7 @@ __all__ = [
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        ".": "algebra backend diagnostics hardware interop ir planning scales sim sparse testing viz",
+        ".": "algebra backend diagnostics explain hardware interop ir planning scales sim sparse testing viz",
         "layoutalg.algebra": "Layout blocked_product broadcast coalesce complement compose contiguous_run "
         "cosize first_difference is_injective is_surjective left_inverse logical_divide "
         "logical_product preimages raked_product recast reduce reshape right_inverse "

@@ -17,6 +17,7 @@ from algebra_oracle import (
     random_fragment,
     random_inner,
     random_layout,
+    tiles_a_range,
     values_by_point,
 )
 from effort import effort
@@ -147,10 +148,23 @@ def test_coalesce(rng):
 
 
 @law
+def test_compose_by_mode(rng):
+    a = any_layout(rng)
+    tiles = [random_inner(rng, la.Layout({"i": digits}), swizzles=0) for digits in a.digits]
+    picks = [packed_values(tile) for tile in tiles]
+    result = attempt(la.compose, a, tiles)
+    if not all(0 <= min(pick) <= max(pick) < extent for pick, extent in zip(picks, a.shape, strict=True)):
+        assert result is None
+        return False
+    return same_or_unstrided(result, a.grid()[np.ix_(*picks)])
+
+
+@law
 def test_complement(rng):
     a, size, gaps = any_layout(rng), rng.randint(1, 400), rng.random() < 0.3
     result = attempt(la.complement, a, size, gaps=gaps)
     if result is None:
+        assert len(set(packed_values(a))) < a.size or not tiles_a_range(packed_values(a))
         return False
     shifts = packed_values(result)
     sums = sorted(value + shift for value in set(packed_values(a)) for shift in shifts)

@@ -33,7 +33,7 @@ def at(values, indices):
     return [values[index] for index in indices] if 0 <= min(indices) <= max(indices) < len(values) else None
 
 
-def tiles_a_range(values, shifts):
+def fills_a_range(values, shifts):
     sums = sorted(value + shift for value in set(values) for shift in shifts)
     return sums == list(range(len(sums)))
 
@@ -54,7 +54,7 @@ def complement(rng, pycute):
     own = packed_values(a)
 
     def law(shifts):
-        return shifts == sorted(shifts) and tiles_a_range(own, shifts) and len(set(own)) * len(shifts) >= size
+        return shifts == sorted(shifts) and fills_a_range(own, shifts) and len(set(own)) * len(shifts) >= size
 
     return attempt(la.complement, a, size), lambda: listed(pycute.complement(to_pycute(a), size)), law
 

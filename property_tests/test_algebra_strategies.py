@@ -45,27 +45,7 @@ def test_strategies_shrink_to_small_layouts():
     assert find(permutations(), lambda a: a.xor).size <= 8
 
 
-TOKENS = [
-    "(",
-    ")",
-    ",",
-    ":",
-    "_",
-    "-",
-    " ",
-    "\n",
-    "0",
-    "1",
-    "3",
-    "64",
-    "9" * 30,
-    " o ",
-    "Sw<",
-    ">",
-    "Sw<3,4,3> o ",
-    "@",
-    "²",
-]
+TOKENS = [*"(),:_- \n013>@²{}`'", "64", "9" * 30, " o ", "Sw<", "Sw<3,4,3> o ", "Layout<", "Layout(", "Shape<", "Int<"]
 pieces = st.lists(st.sampled_from([*TOKENS, "smem_ptr[16b](unset) o ", "ptr[0b](0x8) o "]), max_size=12).map("".join)
 
 

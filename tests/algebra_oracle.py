@@ -53,6 +53,20 @@ def has_strides(values, shape):
     return rebuilt == values
 
 
+def tiles_a_range(values):
+    """Whether shifted copies of the values can cover a range once. Each copy has to start at the first gap."""
+    tile, covered = {value - min(values) for value in values}, set()
+    for start in range(2 * max(tile) + 2):
+        if start not in covered:
+            if covered and len(covered) == start:
+                return True
+            copy = {start + value for value in tile}
+            if copy & covered:
+                return False
+            covered |= copy
+    return len(covered) == max(covered) + 1
+
+
 def attempt(operation, *args, **options):
     """The result, or None where it is refused."""
     try:

@@ -30,7 +30,10 @@ def constant_of(value: Value | int) -> int | None:
         return value
     maker = _maker(value)
     if maker is not None and maker.name in _CASTS:
-        return constant_of(maker.operands[0])
+        narrow, known = maker.operands[0].type, constant_of(maker.operands[0])
+        if known is not None and maker.name.endswith("ui") and isinstance(narrow, ir.IntegerType):
+            return known % (1 << int(narrow.width))
+        return known
     return int(maker.attributes["value"].value) if maker is not None and maker.name == "arith.constant" else None
 
 
@@ -56,6 +59,8 @@ def divisor_of(value: Value | int, depth: int = _DEPTH) -> int:
             return gcd(of(0), of(1))
         case "select":
             return gcd(of(1), of(2))
+        case "divui" if (by := constant_of(maker.operands[1])) and of(0) % by == 0:
+            return of(0) // by
         case "shli":
             return of(0) << (constant_of(maker.operands[1]) or 0)
         case "andi":
@@ -89,6 +94,38 @@ def _is_guarded(loop: Any) -> bool:
             return True
         around = around.parent
     return False
+
+
+def is_in_one_thread() -> bool:
+    """Whether the insertion point is under a branch that only an elected thread takes, as in `mgpu.single_thread`."""
+    block = ir.InsertionPoint.current.block
+    while (around := block.owner.operation).parent is not None:
+        if around.name == "scf.if" and block == around.regions[0].blocks[0] and _elects(around.operands[0]):
+            return True
+        block = around.block
+    return False
+
+
+def _elects(condition: Value) -> bool:
+    if (maker := _maker(condition)) is None:
+        return False
+    return maker.name == "nvvm.elect.sync" or (maker.name == "arith.andi" and any(map(_elects, maker.operands)))
+
+
+def columns_skipped(address: Value) -> int:
+    """A divisor of the columns that slices have added to a TMEM address; 0 where they have added none."""
+    maker = _maker(address)
+    if maker is None or maker.name != "arith.addi":
+        return 0
+    base, shift = sorted(maker.operands, key=lambda term: constant_of(term) is not None)
+    return gcd(columns_skipped(base), divisor_of(shift))
+
+
+def allocation_of(ref: Value) -> Value:
+    """The memref that `ref` is a view of, as far as the IR shows."""
+    maker = _maker(ref)
+    is_view = maker is not None and maker.name in (*_SAME_START, "memref.view", "memref.subview")
+    return allocation_of(maker.operands[0]) if is_view else ref
 
 
 class Place(NamedTuple):

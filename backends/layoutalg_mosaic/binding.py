@@ -12,11 +12,13 @@ import layoutalg as la
 from layoutalg import ir as plans
 from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH
 from layoutalg_mosaic._jax import Value, arith, ir, llvm, mgpu, tcgen05, utils
+from layoutalg_mosaic.aliasing import refuse_aliases
+from layoutalg_mosaic.analysis import columns_skipped, constant_of, is_in_one_thread
 from layoutalg_mosaic.kernels import address_of
 from layoutalg_mosaic.operands import constant, integer
 from layoutalg_mosaic.packing import to_words
 from layoutalg_mosaic.translation import translate_program
-from layoutalg_mosaic.views import checked_place, extent_in_bytes, fragment_of, is_memref, scalar_of
+from layoutalg_mosaic.views import check_start, checked_place, extent_in_bytes, fragment_of, is_memref, scalar_of
 
 SCRATCH_ALIGNMENT = 16
 _COMMIT = "$commit"
@@ -61,16 +63,38 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
         for buffer in program.buffers
     }
     inputs = {one.name: _words(tiles[one.name], operands[one.name]) for one in program.inputs}
-    variables = {name: _word(scalar_of(operands[name])) for name in program.variables}
+    refuse_aliases(plan, operands, scratch)
+    starts = {name: scalar_of(operands[name]) for name in program.variables}
+    for name, start in starts.items():
+        check_start(plan.operations, name, constant_of(start))
+    variables = {name: _word(start) for name, start in starts.items()}
+    if _issued(program):
+        _check_tmem_alignment(program, bases)
+    if is_in_one_thread():
+        if not _issued(program):
+            raise BAD_ARGUMENT.error("all 128 threads of a warpgroup must make this call, and it is in single_thread")
+        variables["thread"] = constant(0)  # the elected thread takes the part of the one that issues
     if barrier is not None:
         program, bases[_COMMIT] = _with_commit(program), _barrier_address(barrier)
     return translate_program(program, bases, variables, inputs)
 
 
+def _issued(program: plans.Program) -> list[plans.TmemMma | plans.TmemCopy]:
+    return [one for one in program.instructions if isinstance(one, plans.TmemMma | plans.TmemCopy)]
+
+
+def _check_tmem_alignment(program: plans.Program, bases: Mapping[str, Value]) -> None:
+    for buffer in program.buffers:
+        if buffer.space == "tmem" and (skipped := columns_skipped(bases[buffer.name])) % buffer.alignment:
+            raise OPERAND_MISMATCH.error(
+                f"{buffer.name!r} must start at a multiple of {buffer.alignment} columns, and its TMEMRef was sliced "
+                f"at a multiple of {skipped}; pass a `view` of the whole ref, and slice that"
+            )
+
+
 def _with_commit(program: plans.Program) -> plans.Program:
     """A commit covers only the work of its own thread, so it goes to the one that issued the last."""
-    issued = [one for one in program.instructions if isinstance(one, plans.TmemMma | plans.TmemCopy)]
-    if not issued:
+    if not (issued := _issued(program)):
         raise BAD_ARGUMENT.error("barrier= is for an MMA or a tcgen05.cp; this operation has finished when it returns")
     commit = plans.Commit(plans.Address("shared", _COMMIT, 0), issued[-1].cta_group, when=issued[-1].when)
     buffers = (*program.buffers, plans.Buffer(_COMMIT, "shared", 8, 8))

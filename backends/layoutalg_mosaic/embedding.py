@@ -6,12 +6,13 @@ free again when the call returns; warpgroups that run at once each need their ow
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT
 from layoutalg_mosaic._jax import Value, ir, mgpu, scf
+from layoutalg_mosaic.analysis import SHARED_START
 from layoutalg_mosaic.binding import current_target, run_plan, scratch_budget
 from layoutalg_mosaic.origins import blaming
 from layoutalg_mosaic.packing import from_words
@@ -171,6 +172,18 @@ def _array(words: list[Value], fragment: la.Tile, layout: Any) -> Any:
     return from_words(words, tuple(shape), layout, element, is_signed)
 
 
+def _clear_of(tile: la.Tile, others: Iterable[la.Tile]) -> la.Tile:
+    """A misaligned ref is pinned only to say how it is aligned, so its pin may move to where no other tile is."""
+    if not isinstance(tile, la.SmemTile) or (pin := tile.byte_offset) is None:
+        return tile
+    for other in others:
+        if isinstance(other, la.SmemTile) and other.byte_offset is not None and other.name != tile.name:
+            end = other.byte_offset + other.nbytes
+            if pin < end and other.byte_offset < pin + tile.nbytes:
+                pin = end + (pin - end) % SHARED_START
+    return tile.replace(byte_offset=pin)
+
+
 def _run(
     kind: Any, views: dict[str, View], scratch: Any, barrier: Any = None, **options: Any
 ) -> dict[str, list[Value]]:
@@ -182,7 +195,7 @@ def _run(
         name = names.setdefault((id(one.source), one.tile.parent), role)
         is_alone = sum(other.source is one.source for other in views.values()) == 1
         named = (rebased(one) if is_alone else one).named(name, f"{role}_")
-        tiles[role] = named.tile
+        tiles[role] = _clear_of(named.tile, tiles.values())
         operands |= {name: named.source, **named.starts}
     plan = la.plan(kind(**tiles, **options), target=current_target(), scratch_bytes=scratch_budget(scratch))
     return run_plan(plan, operands, scratch, barrier)

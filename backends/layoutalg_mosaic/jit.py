@@ -13,6 +13,7 @@ from layoutalg.hardware import target_of
 from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import jax
 from layoutalg_mosaic.kernels import MosaicBackend, build_kernel
+from layoutalg_mosaic.views import check_start
 
 
 def jax_function(
@@ -44,6 +45,9 @@ def jax_function(
         if not isinstance(arrays, Mapping) or not shapes.keys() - written <= arrays.keys() <= shapes.keys():
             given = list(arrays) if isinstance(arrays, Mapping) else type(arrays).__name__
             raise OPERAND_MISMATCH.error(f"the kernel takes a dict of {list(shapes)}, and was given {given}")
+        for name in program.variables:
+            if isinstance(arrays[name], int | np.integer):
+                check_start(whole.ops, name, int(arrays[name]))
         order = [name for name in shapes if name not in written] + written
         results = launch(*(_argument(name, shapes[name], arrays.get(name)) for name in order))
         return dict(zip(written, results, strict=False))

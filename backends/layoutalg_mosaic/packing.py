@@ -17,7 +17,7 @@ WORD = 32
 def to_words(array: Any) -> list[Value]:
     """The slots of `array` in order, packed from the low end. A boolean takes a byte."""
     registers = [_widened(register) for register in array.registers.flat]
-    width = utils.bitwidth(registers[0].type)
+    width = _width(registers[0].type)
     bits = gcd(width, WORD)
     pieces = [piece for register in registers for piece in _split(register, bits)]
     pieces += [constant(0, bits)] * (-len(pieces) % (WORD // bits))
@@ -28,7 +28,7 @@ def from_words(words: Sequence[Value], shape: tuple[int, ...], layout: Any, elem
     """The inverse of `to_words`, for an array with JAX's `layout` and the MLIR type `element`."""
     wanted = layout.registers_element_type(element)
     held = layout.registers_element_type(integer(8) if element == integer(1) else element)
-    width = utils.bitwidth(held)
+    width = _width(held)
     bits = gcd(width, WORD)
     pieces, each = [piece for word in words for piece in _split(word, bits)], width // bits
     registers = np.empty(layout.registers_shape(shape), dtype=object)
@@ -36,6 +36,25 @@ def from_words(words: Sequence[Value], shape: tuple[int, ...], layout: Any, elem
         register = _join(pieces[number * each : (number + 1) * each], held)
         registers.flat[number] = register if held == wanted else arith.trunci(wanted, register)
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
+
+
+def _width(kind: Any) -> int:
+    """JAX's `bitwidth` and `bitcast` refuse vectors of three or six elements, which a layout can have."""
+    if isinstance(kind, ir.VectorType):
+        return int(kind.shape[0] * utils.bitwidth(kind.element_type))
+    return int(kind.width if isinstance(kind, ir.IntegerType) else utils.bitwidth(kind))
+
+
+def _cast(value: Value, kind: Any) -> Value:
+    if value.type == kind:
+        return value
+    if not isinstance(value.type, ir.VectorType):
+        if not isinstance(kind, ir.VectorType):
+            return arith.bitcast(kind, value)
+        value = vector.broadcast(ir.VectorType.get([1], value.type), value)
+    if isinstance(kind, ir.VectorType):
+        return vector.bitcast(kind, value)
+    return vector.extract(vector.bitcast(ir.VectorType.get([1], kind), value), [], [0])
 
 
 def _widened(register: Value) -> Value:
@@ -47,20 +66,20 @@ def _widened(register: Value) -> Value:
 
 
 def _split(value: Value, bits: int) -> list[Value]:
-    width = utils.bitwidth(value.type)
+    width = _width(value.type)
     if width == bits:
-        return [utils.bitcast(value, integer(bits))]
+        return [_cast(value, integer(bits))]
     if bits < 8:  # LLVM mishandles elements of vectors that are under a byte, so these go by shifts
-        whole = utils.bitcast(value, integer(width))
+        whole = _cast(value, integer(width))
         return [arith.trunci(integer(bits), arith.shrui(whole, constant(at, width))) for at in range(0, width, bits)]
     if not isinstance(value.type, ir.VectorType):
-        value = utils.bitcast(value, integer(width))
-    pieces = utils.bitcast(value, ir.VectorType.get([width // bits], integer(bits)))
+        value = _cast(value, integer(width))
+    pieces = _cast(value, ir.VectorType.get([width // bits], integer(bits)))
     return [llvm.extractelement(pieces, constant(number)) for number in range(width // bits)]
 
 
 def _join(pieces: Sequence[Value], kind: Any) -> Value:
-    width, bits = utils.bitwidth(kind), pieces[0].type.width
+    width, bits = _width(kind), pieces[0].type.width
     if len(pieces) == 1:
         whole = pieces[0]
     elif bits < 8:
@@ -70,5 +89,5 @@ def _join(pieces: Sequence[Value], kind: Any) -> Value:
     else:
         whole = vector.from_elements(ir.VectorType.get([len(pieces)], integer(bits)), list(pieces))
         if not isinstance(kind, ir.VectorType):
-            whole = utils.bitcast(whole, integer(width))
-    return utils.bitcast(whole, kind)
+            whole = _cast(whole, integer(width))
+    return _cast(whole, kind)

@@ -1,7 +1,7 @@
 """A program's instructions as MLIR, one for one.
 
 An instruction is an NVVM op where the compiler takes one. It is inline PTX where it does not (`tcgen05.mma`,
-`tcgen05.ld.red`, `movmatrix` and decompressing copies, on JAX 0.12), and where LLVM would otherwise split,
+`tcgen05.ld.red`, `movmatrix` and decompressing copies, from JAX 0.11 on), and where LLVM would otherwise split,
 merge or rewrite what the plan has chosen (loads, stores and byte permutations).
 """
 
@@ -13,8 +13,9 @@ from typing import Any
 
 from layoutalg import ir as plan
 from layoutalg.backend import inline_ptx, results_of
-from layoutalg_mosaic._jax import Value, arith, ir, llvm, nvvm, scf, tmem_word_is_scalar, vector
+from layoutalg_mosaic._jax import READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, scf
 from layoutalg_mosaic.operands import TMEM, Operands, constant, fields_of, inline_asm, integer
+from layoutalg_mosaic.tensor_ops import group_of, tensor_op
 
 
 def translate_program(
@@ -57,7 +58,7 @@ def _branch(operands: Operands, when: plan.Index, run: list[plan.Instruction]) -
 
 def _emit_all(operands: Operands, instructions: Iterable[plan.Instruction]) -> None:
     for instruction in instructions:
-        for emit in (_move, _tensor, _control, _inline):
+        for emit in (_move, tensor_op, _control, _inline):
             if (values := emit(operands, instruction)) is not None:
                 operands.registers.update(zip(results_of(instruction), values, strict=True))
                 break
@@ -85,6 +86,9 @@ def _move(operands: Operands, instruction: plan.Instruction) -> list[Value] | No
             return [arith.select(operands.predicate(condition), registers[if_true], registers[if_false])]
         case plan.Shuffle(_, source, lane):
             return [nvvm.shfl_sync(index(0xFFFFFFFF), registers[source], index(lane), index(31), nvvm.ShflKind.idx)]
+        case plan.MoveMatrix(_, source) if READS_ALL_NVVM:
+            _, shape, element = _matrix_form("m8n8.b16")
+            return [nvvm.movmatrix(registers[source], shape, element)]
         case plan.LoadMatrix(results, address, form):
             count = len(results) // 2 if form.startswith("m16n16") else len(results)
             return fields_of(nvvm.ldmatrix(operands.llvm_pointer(address), count, *_matrix_form(form)), len(results))
@@ -104,66 +108,19 @@ def _matrix_form(form: str) -> tuple[Any, Any, Any]:
     )
 
 
-def _tensor(operands: Operands, instruction: plan.Instruction) -> list[Value] | None:
-    match instruction:
-        case plan.TmemLoad(results, address, shape, _, packed, half_offset):
-            loaded = nvvm.tcgen05_ld(
-                _tmem_data(len(results)),
-                nvvm.Tcgen05LdStShape[f"SHAPE_{shape.upper()}"],
-                operands.llvm_pointer(address),
-                pack=packed,
-                offset=None if half_offset is None else constant(half_offset, 64),
-            )
-            if loaded.type == integer(32):
-                return [loaded]
-            return [llvm.extractelement(loaded, operands.index(number)) for number in range(len(results))]
-        case plan.TmemStore(sources, address, shape, _, packed, half_offset):
-            values, kind = [operands.registers[source] for source in sources], _tmem_data(len(sources))
-            nvvm.tcgen05_st(
-                nvvm.Tcgen05LdStShape[f"SHAPE_{shape.upper()}"],
-                operands.llvm_pointer(address),
-                values[0] if kind == integer(32) else vector.from_elements(kind, values),
-                unpack=packed,
-                offset=None if half_offset is None else constant(half_offset, 64),
-            )
-        case plan.TmemCopy(address, source, shape, multicast, None, cta_group):
-            nvvm.tcgen05_cp(
-                nvvm.Tcgen05CpShape[f"SHAPE_{shape}"],
-                operands.llvm_pointer(address),
-                operands.value(source),
-                group=_group(cta_group),
-                multicast=nvvm.Tcgen05CpMulticast[(multicast or "none").upper().replace("::", "_")],
-            )
-        case plan.TmemWait(access):
-            nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD if access == "ld" else nvvm.Tcgen05WaitKind.STORE)
-        case plan.TmemFence(side):
-            nvvm.tcgen05_fence(nvvm.Tcgen05FenceKind[side.upper()])
-        case _:
-            return None
-    return []
-
-
-def _tmem_data(words: int) -> Any:
-    return integer(32) if words == 1 and tmem_word_is_scalar() else ir.VectorType.get([words], integer(32))
-
-
-def _group(cta_group: int) -> Any:
-    return nvvm.CTAGroupKind[f"CTA_{cta_group}"]
-
-
 def _control(operands: Operands, instruction: plan.Instruction) -> list[Value] | None:
     at, index = operands.llvm_pointer, operands.index
     match instruction:
         case plan.TmemAllocate(slot, columns, cta_group):
-            nvvm.tcgen05_alloc(at(slot), index(columns), group=_group(cta_group))
+            nvvm.tcgen05_alloc(at(slot), index(columns), group=group_of(cta_group))
         case plan.TmemRelinquish(cta_group):
-            nvvm.tcgen05_relinquish_alloc_permit(group=_group(cta_group))
+            nvvm.tcgen05_relinquish_alloc_permit(group=group_of(cta_group))
         case plan.TmemFree(columns, cta_group):
             allocation = llvm.inttoptr(llvm.PointerType.get(TMEM), operands.variables["$tmem"])
-            nvvm.tcgen05_dealloc(allocation, index(columns), group=_group(cta_group))
+            nvvm.tcgen05_dealloc(allocation, index(columns), group=group_of(cta_group))
         case plan.Commit(address, cta_group):
             nvvm.tcgen05_commit(
-                at(address), multicast_mask=_pair() if cta_group == 2 else None, group=_group(cta_group)
+                at(address), multicast_mask=_pair() if cta_group == 2 else None, group=group_of(cta_group)
             )
         case plan.ProxyFence():
             nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -88,6 +88,16 @@ def _slice_of(moving: Moving, extent: int, starts: dict[str, Value]) -> Any:
     starts[name] = start
     step = divisor_of(start) or extent if moving.multiple_of is None else moving.multiple_of
     return la.DynamicSlice(name, size, step, max(extent - size, 0) if last is None else last)
+
+
+def check_start(operations: Iterable[la.ir.Operation], name: str, start: int | None) -> None:
+    """Holds a start that is already known to what its `DynamicSlice` promised."""
+    slices = (span.dynamic for op in operations for tile in op.tiles.values() for span in tile.spans)
+    for moving in slices:
+        if start is not None and moving and moving.name == name and start not in moving.starts:
+            raise OPERAND_MISMATCH.error(
+                f"{name!r} must be a multiple of {moving.multiple_of} from 0 to {moving.max_start}, not {start}"
+            )
 
 
 def scalar_of(start: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import prod
+from types import EllipsisType
 from typing import Any, Literal
 
 from layoutalg.algebra.composition_general import compose_general, output_bounds
@@ -18,6 +19,7 @@ from layoutalg.algebra.layout import (
     Layout,
     Shape,
     axis_names,
+    is_sequence,
     mode_names,
     output_places,
     require_layout,
@@ -32,7 +34,7 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 Axis = int | str
 Side = Literal["inputs", "outputs"] | None
-Index = int | slice
+Index = int | slice | EllipsisType
 
 
 def transpose(a: Layout, order: Sequence[Axis] | None = None, *, side: Side = None) -> Layout:
@@ -112,7 +114,7 @@ def reduce(
     """
     on_outputs = _acts_on_outputs(a, side)
     names = a.outputs if on_outputs else a.inputs
-    gone = positions(axes if isinstance(axes, tuple | list) else (axes,), names)
+    gone = positions(axes if is_sequence(axes) else (axes,), names)
     keepdims = flag(keepdims, "keepdims")
     kept = [at for at in range(len(names)) if keepdims or at not in gone]
     if on_outputs:
@@ -164,7 +166,7 @@ def output_shape(a: Layout) -> tuple[int, ...]:
 
 def positions(axes: Any, names: tuple[str, ...]) -> list[int]:
     """Where each of `axes`, given by name or by position, is among `names`."""
-    if not isinstance(axes, tuple | list | range):
+    if not is_sequence(axes):
         raise BAD_ARGUMENT.error(f"the axes must be a sequence of names or positions, not {axes!r}")
     found: list[int] = []
     for axis in axes:
@@ -186,6 +188,14 @@ def named_shape(shape: Any, minimum: int) -> tuple[tuple[str, ...], tuple[int, .
     is_number = hasattr(shape, "__index__") and not getattr(shape, "ndim", 0)
     extents = integers((shape,) if is_number else shape, "the shape", minimum)
     return mode_names(len(extents)), extents
+
+
+def shape_of_outputs(outputs: tuple[str, ...], shape: Any) -> tuple[int, ...]:
+    """One extent for each output. A mapping gives them by name, in any order."""
+    names, extents = named_shape(shape, 1)
+    if len(extents) != len(outputs) or (isinstance(shape, Mapping) and set(names) != set(outputs)):
+        raise AXES.error(f"the shape {shape!r} must have an extent for each of the outputs {outputs}")
+    return tuple(extents[names.index(name)] for name in outputs) if isinstance(shape, Mapping) else extents
 
 
 def _acts_on_outputs(a: Layout, side: Side) -> bool:
@@ -236,7 +246,10 @@ def _picks(a: Layout, index: Any) -> list[Any]:
     if isinstance(index, Mapping):
         given = dict(zip(positions(tuple(index), a.inputs), index.values(), strict=True))
     else:
-        given = dict(enumerate(index if isinstance(index, tuple | list) else (index,)))
+        picks = list(index) if isinstance(index, tuple | list) else [index]
+        if (at := next((at for at, pick in enumerate(picks) if pick is ...), None)) is not None:
+            picks[at : at + 1] = [slice(None)] * (len(a.inputs) + 1 - len(picks))
+        given = dict(enumerate(picks))
     if len(given) > len(a.inputs):
         raise AXES.error(f"there are {len(given)} indices for the {len(a.inputs)} inputs {a.inputs}")
     return [given.get(at, slice(None)) for at in range(len(a.inputs))]

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from layoutalg.algebra.digits import Digits, merge
-from layoutalg.algebra.layout import OFFSET, Layout, require_layout, trusted
+from layoutalg.algebra.layout import OFFSET, Layout, Tiler, require_layout, trusted
 from layoutalg.diagnostics.arguments import flag
 
 
-def compose(a: Layout, b: Layout, *, extend: bool = False) -> Layout:
+def compose(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
     """The layout `r` with `r(i) == a(b(i))`. It has b's inputs and a's outputs.
 
     b's outputs feed a's inputs by name; a lone `offset` feeds a's flat index, as in CuTe. Every value of `b` must be a
     point of `a`, unless `extend` is set, which continues a's slowest digit as CuTe does. The result is swizzled only
-    if an operand is.
+    if an operand is. An integer `n` stands for `n:1`. A sequence composes input by input, and keeps a's inputs; None
+    leaves one alone.
 
     >>> compose(Layout.from_cute("(6,2):(8,2)"), Layout.from_cute("(4,3):(3,1)")).to_cute()
     '((2,2),3):((24,2),8)'
     """
-    if type(a) is not Layout or type(b) is not Layout:
+    if type(a) is not Layout:
         require_layout(a, "a")
-        require_layout(b, "b")
     if extend is not False:
         extend = flag(extend, "extend")
+    if not isinstance(b, Layout):
+        from layoutalg.algebra.products import compose_with_tiler
+
+        return compose_with_tiler(a, b, extend)
     if not b.xor:
         outer = digits_of_packed(a, b)
         if outer is not None and (result := substitute(a, outer, b)) is not None:

@@ -1,4 +1,4 @@
-"""Reads CuTe text, as C++ CuTe, pycute and the CuTe DSL print it."""
+"""Reads CuTe text, as C++ CuTe, the CuTe DSL, pycute and tensor-layouts print it, and as C++ spells its types."""
 
 from __future__ import annotations
 
@@ -18,18 +18,27 @@ MAX_NESTING = 32
 
 Tree: TypeAlias = "int | list[Tree]"
 
+# What editors and web pages put into text. Each character becomes one other, so that positions stay true.
+_TYPOGRAPHY = str.maketrans(
+    {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RING OPERATOR}": "o"}
+    | dict.fromkeys("\N{ZERO WIDTH NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{WORD JOINER}", " ")
+)
+_QUOTED = re.compile(r"""\s*(?:!cute\.\w*layout<"([^"]*)">|"([^"]*)"|'([^']*)'|`+([^`]+)`+)\s*""")
 _NUMBER = r"_?(-?[0-9]+)"
-_THEN = r"\s*[o∘]"
-_INTEGER = re.compile(_NUMBER)
+_THEN = r"\s*o"
+_INTEGER = re.compile(rf"{_NUMBER}|(?:cute::)?(?:Int|C)\s*<\s*{_NUMBER}\s*>")
+_OPEN = re.compile(r"\(|(?:cute::)?(?:Shape|Stride|tuple)\s*<")
+_CONSTRUCTOR = re.compile(r"(?:cute::)?Layout\s*[<(]")
+_CLOSERS = {"(": ")", "<": ">"}
 _SWIZZLE = re.compile(
-    rf"(?:cute::)?(?:Swizzle|Sw|S)\s*[<(]\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*[>)](?:{_THEN}|_(?=[a-z]))"
+    rf"\(?(?:cute::)?(?:Swizzle|Sw|S)\s*[<(]\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*[>)]\)?"
+    rf"(?:{_THEN}|_(?=[a-z]))"
 )
 _PYCUTE_SWIZZLE = re.compile(rf"SW_([0-9]+)_([0-9]+)_(-?[0-9]+){_THEN}")
 _POINTER = re.compile(
     rf"(?:[gsrt]mem_)?ptr\s*\[\s*([0-9]+)\s*b\s*\]\s*(?:\(\s*(?:unset|(0x[0-9a-fA-F]+))\s*\))?{_THEN}"
 )
-_OFFSET = re.compile(_NUMBER + _THEN)
-_SPACE = re.compile(r"\s*")
+_OFFSET = re.compile(rf"(?:{_NUMBER}|{{{_NUMBER}}}){_THEN}")
 
 
 def read(text: str) -> Layout:
@@ -37,10 +46,9 @@ def read(text: str) -> Layout:
         raise BAD_ARGUMENT.error(f"CuTe text must be a string, not {text!r}")
     if len(text) > MAX_TEXT:
         raise TOO_LARGE.error(f"CuTe text has at most {MAX_TEXT} characters, and this has {len(text)}")
-    reader = _Reader(text)
+    reader = _Reader(text.translate(_TYPOGRAPHY))
     xor, offset = _read_prefix(reader)
-    shape = reader.tree()
-    stride = reader.tree() if reader.skip(":") else None
+    shape, stride = _read_trees(reader)
     if not reader.at_end():
         raise reader.error("the end of the text" if stride is not None else "':'")
     modes = _modes(shape, stride)
@@ -49,8 +57,10 @@ def read(text: str) -> Layout:
 
 class _Reader:
     def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-        self.match(_SPACE)
+        quoted = _QUOTED.fullmatch(text)
+        start, stop = quoted.span(quoted.lastindex or 0) if quoted else (0, len(text))
+        self.text = text[:stop]
+        self._advance(start)
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
         found = pattern.match(self.text, self.at)
@@ -72,18 +82,24 @@ class _Reader:
     def at_end(self) -> bool:
         return self.at == len(self.text)
 
+    def is_bracketed(self) -> bool:
+        """Whether one pair of brackets holds both the shape and the stride."""
+        shape, colon, stride = self.text[self.at :].partition(":")
+        return bool(colon) and shape.count("(") - shape.count(")") == stride.count(")") - stride.count("(") == 1
+
     def tree(self, depth: int = 0) -> Tree:
         if number := self.match(_INTEGER):
-            return int(number[1])
-        if not self.skip("("):
+            return int(number[1] or number[2])
+        if not (opener := self.match(_OPEN)):
             raise self.error("an integer or '('")
         if depth == MAX_NESTING:
             raise TOO_LARGE.error(f"CuTe text nests at most {MAX_NESTING} deep, and this goes deeper at {self.at}")
+        closer = _CLOSERS[opener[0][-1]]
         items: list[Tree] = []
-        while not self.skip(")"):
+        while not self.skip(closer):
             items.append(self.tree(depth + 1))
-            if not self.skip(",") and not self.text.startswith(")", self.at):
-                raise self.error("',' or ')'")
+            if not self.skip(",") and not self.text.startswith(closer, self.at):
+                raise self.error(f"',' or '{closer}'")
         return items
 
     def error(self, wanted: str) -> LayoutError:
@@ -93,7 +109,22 @@ class _Reader:
         return CUTE_TEXT.error(f"expected {wanted} at character {self.at}, but {found}{hints.get(rest[:1], '')}")
 
 
+def _read_trees(reader: _Reader) -> tuple[Tree, Tree | None]:
+    """The shape, and the stride if there is one: `S:D`, `(S:D)`, `Layout(S, D)` or `Layout<S, D>`."""
+    separator, closer = ":", ""
+    if constructor := reader.match(_CONSTRUCTOR):
+        separator, closer = ",", _CLOSERS[constructor[0][-1]]
+    elif reader.is_bracketed() and reader.skip("("):
+        closer = ")"
+    shape = reader.tree()
+    stride = reader.tree() if reader.skip(separator) else None
+    if closer and not reader.skip(closer):
+        raise reader.error(f"'{closer}'")
+    return shape, stride
+
+
 def _read_prefix(reader: _Reader) -> tuple[Xor, int]:
+    reader.match(_POINTER)  # a tensor's own pointer comes before its layout, whose swizzle is then on elements
     swizzles = []
     while found := reader.match(_SWIZZLE) or reader.match(_PYCUTE_SWIZZLE):
         swizzles.append((int(found[1]), int(found[2]), int(found[3])))
@@ -105,7 +136,7 @@ def _read_prefix(reader: _Reader) -> tuple[Xor, int]:
         if pointer and bits:
             own = swizzle_xor(bits, _base_in_elements(pointer, base, 1 << width(own)), shift)
         xor = after(xor, own)
-    return xor, int(offset[1]) if offset else 0
+    return xor, int(offset[1] or offset[2]) if offset else 0
 
 
 def _base_in_elements(pointer: re.Match[str], base: int, period: int) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, final
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, final
 
 from layoutalg.algebra.digits import Digit as Digit
 from layoutalg.algebra.digits import Digits as Digits
@@ -21,9 +21,16 @@ if TYPE_CHECKING:
 OFFSET = ("offset",)
 MAX_VALUES = 1 << 22
 _MODE_NAMES = tuple(f"d{at}" for at in range(16))
+_WAYS_TO_A_LAYOUT = {  # by an attribute that the mistaken argument has
+    "casefold": "; Layout.from_cute reads CuTe text",
+    "bind": "; its .bind(shape) is one",
+    "layout": "; its .layout is one",
+    "ndim": "; Layout.from_table finds the layout of a table",
+}
 
 Point = int | tuple[int, ...]
 Shape = int | Sequence[int] | Mapping[str, int]
+Tiler: TypeAlias = "Layout | int | Sequence[Layout | int | None]"
 
 
 class _Parts:
@@ -288,8 +295,13 @@ def trusted(
 
 def require_layout(value: object, what: str = "the layout") -> None:
     if type(value) is not Layout:
-        hint = "; Layout.from_cute reads CuTe text" if isinstance(value, str) else ""
+        hint = next((hint for sign, hint in _WAYS_TO_A_LAYOUT.items() if hasattr(type(value), sign)), "")
         raise BAD_ARGUMENT.error(f"{what} must be a Layout, not {value!r}{hint}")
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether `value` holds several items in an order: a tuple, a list, a range, or an array that is no scalar."""
+    return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0
 
 
 def mode_names(count: int) -> tuple[str, ...]:
@@ -360,9 +372,9 @@ def axis_names(names: Any, what: str) -> tuple[str, ...]:
 
 
 def _checked_digits(name: str, digits: Any) -> Digits:
-    try:
-        pairs = [(extent, stride) for extent, stride in digits]
-    except (TypeError, ValueError):
-        raise MALFORMED.error(f"input {name!r} must be a sequence of (extent, stride) pairs, not {digits!r}") from None
+    # An iterator has an order too; a set has none.
+    pairs = list(digits) if is_sequence(digits) or isinstance(digits, Iterator) else None
+    if pairs is None or not all(is_sequence(pair) and len(pair) == 2 for pair in pairs):
+        raise MALFORMED.error(f"input {name!r} must be a sequence of (extent, stride) pairs, not {digits!r}")
     an_extent, a_stride = f"an extent of input {name!r}", f"a stride of input {name!r}"
     return tuple((integer(extent, an_extent, 1), integer(stride, a_stride)) for extent, stride in pairs)

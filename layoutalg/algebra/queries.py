@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from math import gcd, prod
 
-from layoutalg.algebra.axes import Axis, named_shape, positions
+from layoutalg.algebra.axes import Axis, positions, shape_of_outputs
 from layoutalg.algebra.composition_general import output_bounds
 from layoutalg.algebra.digits import Digits, bounds, merge, places_of
 from layoutalg.algebra.fitting import MAX_ENUMERATION, require_enumerable
 from layoutalg.algebra.image import by_stride, collision, packed_bounds, solutions, without_swizzle
-from layoutalg.algebra.layout import Layout, Point, flat_digits, pack, point_at, require_layout, with_inputs
+from layoutalg.algebra.layout import (
+    Layout,
+    Point,
+    Shape,
+    flat_digits,
+    is_sequence,
+    pack,
+    point_at,
+    require_layout,
+    with_inputs,
+)
 from layoutalg.algebra.linear import Matrix, bit_strides, matrix
 from layoutalg.algebra.xor import Span, scramble, set_bits, square, written
 from layoutalg.diagnostics.arguments import integer, integers
@@ -38,16 +48,14 @@ def is_injective(a: Layout) -> bool:
     return collision(a) is None
 
 
-def is_surjective(a: Layout, shape: int | Sequence[int] | None = None) -> bool:
+def is_surjective(a: Layout, shape: Shape | None = None) -> bool:
     """Whether the values are exactly the indices of an array of `shape`, by default the smallest that holds them.
 
     >>> is_surjective(Layout.from_cute("(4,8):(8,1)")), is_surjective(Layout.from_cute("(4,8):(8,1)"), 64)
     (True, False)
     """
     require_layout(a)
-    wanted = None if shape is None else named_shape(shape, 1)[1]
-    if wanted is not None and len(wanted) != len(a.outputs):
-        raise AXES.error(f"the shape {wanted} must have an extent for each of the outputs {a.outputs}")
+    wanted = None if shape is None else shape_of_outputs(a.outputs, shape)
     ranges = [output_bounds(a, at) for at in range(len(a.outputs))]
     box = tuple(high + 1 for _, high in ranges)
     if any(low for low, _ in ranges) or wanted not in (None, box) or prod(box) > a.size:
@@ -88,7 +96,7 @@ def preimages(a: Layout, value: Point) -> list[tuple[int, ...]]:
     [(1, 4), (1, 5)]
     """
     require_layout(a)
-    coords = integers(value, "the value") if isinstance(value, tuple | list) else (integer(value, "the value"),)
+    coords = integers(value, "the value") if is_sequence(value) else (integer(value, "the value"),)
     if len(coords) != len(a.outputs):
         raise AXES.error(f"the value {value!r} must have an entry for each of the outputs {a.outputs}")
     if not all(0 <= coord < radix for coord, radix in zip(coords[1:], a.radices, strict=True)):

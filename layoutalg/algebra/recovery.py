@@ -36,7 +36,7 @@ def from_table(table: Any, shape: Shape | None, outputs: Sequence[str], swizzled
     outputs, swizzled = axis_names(outputs, "outputs"), flag(swizzled, "swizzled")
     if not outputs:
         raise MALFORMED.error("there must be at least one output")
-    names, extents, columns = _columns(_integer_array(table), shape, len(outputs))
+    names, extents, columns = _columns(integer_array(table), shape, len(outputs))
     refusals = []
     for radices in _radices(columns, outputs):
         values = columns @ np.array(output_places(radices), np.int64)
@@ -50,7 +50,9 @@ def from_table(table: Any, shape: Shape | None, outputs: Sequence[str], swizzled
     raise no_layout(function, plain, _first_mismatch(plain, values), "the table", swizzled)
 
 
-def _integer_array(table: Any) -> Table:
+def integer_array(table: Any) -> Table:
+    if hasattr(table, "mask") and np.ma.is_masked(table):
+        raise BAD_ARGUMENT.error("the table has masked entries, and a layout has a value at every point")
     try:
         array = np.asarray(table)
     except (TypeError, ValueError):

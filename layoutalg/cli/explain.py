@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import click
 
 from layoutalg import explain as explanations
@@ -25,6 +27,8 @@ def explain(text: tuple[str, ...], listing: bool, as_json: bool) -> None:
       layoutalg explain "ValueError: TMEM cannot be sliced along rows"
       layoutalg explain traceback.log
     """
+    if len(text) == 1 and re.fullmatch(r"--?[a-zA-Z][\w-]*", text[0]):
+        raise click.NoSuchOption(text[0], possibilities=["--list", "--json", "--help"], ctx=click.get_current_context())
     if listing:
         found = (*(explanations.explain(code)[0] for code in catalogue()), *explanations.topics().values())
     else:

@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from layoutalg.cli.vocabulary import ATTRIBUTES, METHODS, function_named, value_named
+from layoutalg.cli.vocabulary import ATTRIBUTES, KEYWORDS, METHODS, function_named, value_named
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import fold, suggestion
 from layoutalg.diagnostics.rules.cli import EXPRESSION
@@ -157,6 +157,7 @@ class _Reader:
         else:
             raise _unsupported(node.func, "only constructors can be called")
         options = {keyword.arg.lower(): self.value(keyword.value) for keyword in node.keywords if keyword.arg}
+        options = {KEYWORDS.get(name, name): value for name, value in options.items()}
         if len(options) < len(node.keywords):
             raise _unsupported(node, "each argument is written out, once")
         arguments = [self.value(argument) for argument in node.args]

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from layoutalg.diagnostics.rules.cli import FILE, USAGE
 
-_FILE_NAME = re.compile(r"[^\s()]*[/\\][^\s()]*|[^()\n]+\.(py|txt|log|npy|npz|json)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\s()]*[/\\][^\s()]*|(?!.*: )[^()\n]+\.(py|txt|log|npy|npz|json)", re.IGNORECASE)
 _MAX_TEXT_BYTES = 1 << 24
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 

@@ -11,7 +11,7 @@ import click
 from layoutalg.diagnostics import LayoutError, Problem, Report
 
 REFUSED, UNREADABLE = 1, 2
-_UNREADABLE_CODES = ("cli-usage", "cli-file", "cli-expression", "unknown-name", "backend-unknown")
+_UNREADABLE_CODES = ("cli-usage", "cli-file", "cli-expression", "cute-text", "unknown-name", "backend-unknown")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 

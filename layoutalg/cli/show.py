@@ -17,6 +17,7 @@ from layoutalg.viz.model import Bars, Grid, Picture
 
 _NAME = re.compile(r"[A-Za-z][\w. -]*")
 _CUTE = re.compile(r"\(|_?\d|[\w:]+\s*<|smem_ptr")
+_SHAPE = re.compile(r"[0-9]{1,9}([xX][0-9]{1,9})+")
 _WHOLE_IN_JSON = 1 << 16
 
 
@@ -90,6 +91,8 @@ def show(
         return
     if out is not None and out.suffix.lower() not in (".svg", ".txt"):
         raise USAGE.error(f"--out takes a file that ends in .svg or .txt, not {files.quoted(out)}")
+    if other is not None and shape is None and _SHAPE.fullmatch(other):
+        other, shape = None, tuple(map(int, other.lower().split("x")))
     arguments, target = [thing] if other is None else [thing, other], la.hardware.target_of(target).name
     things = [drawable_in(files.text_from(argument, "a layout or a tile"), target) for argument in arguments]
     if other is None:

@@ -27,16 +27,24 @@ _FUNCTIONS = {
     )
     for path in names.split()
 }
+_FUNCTIONS |= {"tiledlayout": "Tiled"}  # as JAX prints it
 _CONSTANTS = {"true": True, "false": False, "none": None, "inf": math.inf, "nan": math.nan}
 # A shell takes the quotes off strings, so those from a fixed list may go without.
 _WORDS = ("smem", "gmem", "tmem", "registers", "jax", "cutlass", *KINDS, *REDUCTIONS)
 
+_WRAPPERS = ("check", "plan", "print")
+
+KEYWORDS = {"unreduced_operation": "unreduced"}  # JAX's names for ours
 ATTRIBUTES = ("T", "parent", "layout", "shape", "dtype", "size", "src", "dst", "d", "a", "b", "metadata")
 METHODS = ("transpose", "replace", "bind", "reduce", "canonical")
 
 
 def function_named(path: list[str]) -> Any:
     """The constructor with this dotted name, in any letter case and under any module."""
+    if path[-1] == "TMEMLayout":  # JAX's class, which only letter case tells from our tmem_layout
+        return la.TmemTiled
+    if fold(path[-1]) in _WRAPPERS:
+        return _unwrapped
     for name in ("".join(path[-2:]), path[-1]):
         if found := _FUNCTIONS.get(fold(name)):
             return reduce(getattr, found.split("."), la)
@@ -44,6 +52,15 @@ def function_named(path: list[str]) -> Any:
         return lambda *arguments, **options: la.named(layout, *arguments, **options)
     known = [*_FUNCTIONS.values(), *la.layout_names()]
     raise EXPRESSION.error(f"{'.'.join(path)} is not one of layoutalg's constructors{suggestion(path[-1], known)}")
+
+
+def _unwrapped(operation: Any, **options: Any) -> Any:
+    """A script that ends in `la.plan(op)` stands for `op`."""
+    if options:
+        raise EXPRESSION.error(
+            f"{next(iter(options))}= is not read here; --target and --scratch-bytes give the options"
+        )
+    return operation
 
 
 def value_named(path: list[str], variables: list[str]) -> Any:

@@ -28,7 +28,7 @@ def integer(value: Any, what: str, minimum: int | None = None) -> int:
 
 def integers(values: Any, what: str, minimum: int | None = None) -> tuple[int, ...]:
     try:
-        if isinstance(values, str | bytes):
+        if isinstance(values, str | bytes | set | frozenset | dict):  # the last three have no order to rely on
             raise TypeError
         items = tuple(values)
     except TypeError:
@@ -65,6 +65,8 @@ def choose(name: Any, choices: Mapping[str, T], what: str, aliases: Mapping[str,
         raise BAD_ARGUMENT.error(f"{what} must be a name such as {next(iter(choices))!r}, not {name!r}")
     if name in choices:
         return choices[name]
+    if aliases and name in aliases:
+        return choices[aliases[name]]
     spellings = {key: key for key in choices} | dict(aliases or {})
     wanted = fold(name)
     for spelling, key in spellings.items():

@@ -44,7 +44,8 @@ class Field(NamedTuple):
 def make_plain(descriptor: Any) -> None:
     """Checks the numbers and flags of a descriptor that is being built, and makes them Python's own."""
     for field in attrs.fields(type(descriptor)):
-        if plain := {"int": integer, "bool": flag}.get(field.type):
+        if field.type in ("int", "bool"):
+            plain = integer if field.type == "int" else flag
             object.__setattr__(descriptor, field.name, plain(getattr(descriptor, field.name), field.name))
 
 

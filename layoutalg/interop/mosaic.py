@@ -73,7 +73,7 @@ def to_jax(layout: Any, shape: Sequence[int] | None = None, *, vec_size: int | N
     if length not in (None, found := getattr(layout, "vec_size", None)):
         raise JAX_INEXPRESSIBLE.error(f"{layout} cannot have vectors of {length}; they are of {found}")
     if isinstance(layout, Tiled) and shape is not None:
-        layout.tiling.tile_shape(shape)
+        layout.tiling.tile_shape(wanted or ())
     return _build(layout, wanted)
 
 

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from layoutalg.algebra.axes import shape_of_outputs
 from layoutalg.algebra.comparison import first_difference
-from layoutalg.algebra.layout import Layout, axis_names, pack, require_layout, unpack
+from layoutalg.algebra.layout import Layout, Shape, axis_names, pack, require_layout, unpack
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix
 from layoutalg.algebra.xor import is_power_of_two, next_power_of_two
 from layoutalg.diagnostics.arguments import flag, integers
@@ -68,7 +69,7 @@ def from_triton(
     return from_matrix(found, inputs, [1 << len(bases) for _, bases in pairs], names, sizes[1:])
 
 
-def to_triton(layout: Layout, shape: Sequence[int] | None = None, *, rename: bool = True) -> TritonBases:
+def to_triton(layout: Layout, shape: Shape | None = None, *, rename: bool = True) -> TritonBases:
     """The bases of `layout`, which must be linear over F2. `.linear_layout()` makes Triton's object of them.
 
     `shape` gives the outputs' extents, by default the smallest powers of two that hold the values and the radices.
@@ -83,9 +84,7 @@ def to_triton(layout: Layout, shape: Sequence[int] | None = None, *, rename: boo
     inputs, outputs = layout.inputs, layout.outputs
     if shape is None:
         shape = [next_power_of_two(n) for n in (max((v[0] for v in vectors), default=0) + 1, *layout.radices)]
-    extents = integers(shape, "the shape", 1)
-    if len(extents) != len(outputs):
-        raise MALFORMED.error(f"the shape {extents} must have an extent for each of the outputs {outputs}")
+    extents = shape_of_outputs(outputs, shape)
     sizes = _sizes(vectors, outputs, dict(zip(outputs, extents, strict=True)))
     found = Matrix(0, [pack(vector, sizes[1:]) for vector in vectors])
     if layout.radices != sizes[1:] or matrix(layout) is None:
@@ -106,6 +105,8 @@ def _parts(source: Any, outputs: Any) -> tuple[list[tuple[Any, list[Any]]], Any]
     elif hasattr(source, "reg_bases") or hasattr(source, "offset_bases"):
         source, own = _gluon_parts(source)
     try:
+        if isinstance(source, str | bytes):
+            raise TypeError
         pairs = [(name, list(bases)) for name, bases in (source.items() if isinstance(source, Mapping) else source)]
     except (TypeError, ValueError):
         raise BAD_ARGUMENT.error(

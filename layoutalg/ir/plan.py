@@ -100,6 +100,11 @@ class Plan:
 
         return restore(text)
 
+    def _repr_svg_(self) -> str:
+        from layoutalg.viz import svg
+
+        return svg(self)
+
     def __repr__(self) -> str:
         return f"<Plan for {self.target}: {_listed(self.counts())}>"
 

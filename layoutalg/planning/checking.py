@@ -58,7 +58,11 @@ def check(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int
 def _proven(problem: Problem, problems: list[Problem], again: Callable[[Any], Report]) -> Iterator[Fix]:
     """The candidate fixes that remove `problem` and add none."""
     allowed = Counter(other.code for other in problems) - Counter([problem.code])
+    seen = []
     for fix in problem.fixes:
+        if fix.op in seen:
+            continue
+        seen.append(fix.op)
         after = again(fix.op)
         if problem not in after.problems and not Counter(after.codes) - allowed:
             yield fix

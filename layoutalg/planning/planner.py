@@ -29,7 +29,9 @@ from layoutalg.planning.movement.copies import Registers, expand_copy
 from layoutalg.planning.movement.row_reductions import expand_reduce_load
 from layoutalg.planning.placement import CONTROL_BYTES, place_tmem
 from layoutalg.planning.synchronisation import Synchroniser, issuer
-from layoutalg.sim.verify import Mismatch, run_plan, verify
+from layoutalg.sim.interface import Mismatch
+from layoutalg.sim.running import run_plan
+from layoutalg.sim.verify import verify
 from layoutalg.tiles import Fragment, GmemTile, SmemTile, TmemTile
 from layoutalg.tiles.tile import is_whole
 

@@ -16,6 +16,7 @@ from layoutalg.sim.programs import ProgramRun
 from layoutalg.tiles import GmemTile, Tile, tables
 
 Array = NDArray[Any]
+DEVICES = 2  # behind a multimem pointer, unless the caller says otherwise
 
 
 class Probes:

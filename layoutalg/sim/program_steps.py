@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from layoutalg.ir import instructions as ir
 from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION
+from layoutalg.ir import instructions as ir
 from layoutalg.sim import memory, mma, reductions, tmem_copy, warps
 from layoutalg.sim.barriers import Gate
 from layoutalg.sim.clocks import WARP

@@ -21,6 +21,7 @@ _REDUCTIONS: dict[str, Any] = {
 }
 _KEPT_PAIRS = np.array([(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)])
 _S32 = np.iinfo(np.int32)
+_I8_DEPTH = 32  # the K of one dense instruction
 
 
 def is_arithmetic(op: Operation) -> bool:
@@ -36,14 +37,18 @@ def numbers_for(op: Operation, role: str, random: np.random.Generator) -> Array:
         return pairs[random.integers(len(pairs), size=tile.shape[:-1])]
     if role.endswith("_scale"):
         return 2.0 ** random.integers(-1, 2, tile.shape)
+    if isinstance(op, ReduceLoad) and element.category != "unsigned":
+        # Rows of one sign tell a float's order from an integer's.
+        sides = random.integers(-1, 2, (tile.shape[0], *[1] * (len(tile.shape) - 1)))
+        return random.integers(-(1 << 20), 1 << 20, tile.shape) + (sides << 20)
     if element.category == "float":
-        largest = 2 if role in ("a", "b") else 1 << 20 if isinstance(op, ReduceLoad) else 100
+        largest = 2 if role in ("a", "b") else 1 << 20 if isinstance(op, Copy) and element.bits >= 32 else 100
         return random.integers(-largest, largest + 1, tile.shape)
     limits = np.iinfo(element.numpy_name)
-    if isinstance(op, Mma) and role == "d" and op.saturate:
-        return random.choice([limits.min + 1, 0, limits.max - 1], tile.shape)
-    if isinstance(op, Mma) and role == "d":
-        return random.integers(-1000, 1000, tile.shape)
+    if isinstance(op, Mma) and role == "d":  # sums that wrap or saturate, and sums that do neither
+        return random.choice([limits.min + 1000, 0, limits.max - 1000], tile.shape) + random.integers(
+            -999, 999, tile.shape
+        )
     return random.integers(limits.min, limits.max, tile.shape, np.dtype(element.numpy_name), endpoint=True)
 
 
@@ -64,8 +69,14 @@ def _mma(op: Mma, operands: dict[str, Array]) -> Array:
     if "a_scale" in operands:
         a = a * operands["a_scale"].repeat(a.shape[1] // operands["a_scale"].shape[1], axis=1)
         b = b * operands["b_scale"].repeat(b.shape[0] // operands["b_scale"].shape[1], axis=1).T
-    total: Array = (-1) ** (op.negate_a + op.negate_b) * (a @ b) + (operands["d"] if op.accumulate else 0)
-    return np.clip(total, _S32.min, _S32.max) if op.saturate else total
+    total: Array = operands["d"] if op.accumulate else np.zeros(op.d.shape)
+    if op.saturate:  # the sum is clamped after each instruction
+        step = _I8_DEPTH << ("metadata" in operands)
+        for k in range(0, len(b), step):
+            total = np.clip(total + a[:, k : k + step] @ b[k : k + step], _S32.min, _S32.max)
+        return total
+    total = total + (-1) ** (op.negate_a + op.negate_b) * (a @ b)
+    return total.astype(np.int64).astype(np.int32) if op.d.dtype == "s32" else total
 
 
 def _dense(stored: Array, metadata: Array) -> Array:

@@ -281,9 +281,9 @@ class Tmem:
     def check_freed(self) -> None:
         machine = self.machine
         for cta in range(machine.ctas):
-            for start, (columns, thread, machine.site) in self._allocations[cta].items():  # noqa: B020
+            for start, (columns, thread, machine.site) in self._allocations[cta].items():
                 message = f"the {columns} columns that it allocates at address {start:#x} are never freed"
                 raise machine.error(hazards.TMEM_NOT_FREED, thread, message)
-            for verb, start, columns, machine.site in self._owed[cta]:  # noqa: B020
+            for verb, start, columns, machine.site in self._owed[cta]:
                 message = f"CTA {cta} never joins it to {verb} the {columns} columns at address {start:#x}"
                 raise machine.error(hazards.BAD_ALLOCATION, (cta ^ 1) * machine.cta_threads, message)

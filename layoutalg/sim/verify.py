@@ -1,35 +1,25 @@
-"""Running a plan on the simulated GPU: on a user's arrays, or on tagged elements to see that each one arrives."""
+"""Running a plan on tagged elements, to see that each one arrives."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from layoutalg.diagnostics.arguments import integer, suggestion
-from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype, to_raw
-from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Operation
 from layoutalg.ir.plan import Plan
 from layoutalg.sim import reference
-from layoutalg.sim.probes import Array, Probes, select
+from layoutalg.sim.interface import Mismatch, check_interface, variables_of, wholes_of
+from layoutalg.sim.probes import DEVICES, Array, Probes, select
 from layoutalg.sim.programs import ProgramRun
-from layoutalg.tiles import DynamicSlice, Fragment, GmemTile, Tile
-from layoutalg.tiles.tile import is_whole, may_overlap, pinned
+from layoutalg.tiles import GmemTile, Tile
+from layoutalg.tiles.tile import may_overlap, pinned
 
 _SMALL = 1 << 18  # elements: a global tile up to this size is watched whole, and a larger one where it is used
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # odd, so tags stay distinct, and every byte of a tag varies
-_DEVICES = 2
-
-
-class Mismatch(Exception):
-    """A plan does not do what its operation says."""
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
 def verify(plan: Plan) -> None:
@@ -39,57 +29,14 @@ def verify(plan: Plan) -> None:
     its results and the rest of the tiles that it wrote must be as the reference says, in every copy. Operations
     that compute run on small integers, for which they are exact.
     """
-    _check_interface(plan)
-    variables = _variables(plan)
+    check_interface(plan)
+    variables = variables_of(plan)
     last = {name: moving.max_start for name, moving in variables.items()}
     second = {name: moving.starts[:2][-1] for name, moving in variables.items()}
     for starts in {tuple(found.items()): found for found in (dict.fromkeys(variables, 0), second, last)}.values():
         trial = _Trial(plan, starts)
         for number in range(trial.runs):
             trial.run(number)
-
-
-def _variables(plan: Plan) -> dict[str, DynamicSlice]:
-    spans = (span for op in plan.operations for tile in op.tiles.values() for span in tile.spans)
-    return {span.dynamic.name: span.dynamic for span in spans if span.dynamic}
-
-
-def _wholes(plan: Plan) -> dict[str, Tile]:
-    return {name_of(tile): tile.parent for op in plan.operations for tile in op.tiles.values()}
-
-
-def _check_interface(plan: Plan) -> None:
-    """A stored plan may have been edited, so its parts must first be seen to fit its operation."""
-    program, tiles = plan.program, _wholes(plan)
-    buffers = {buffer.name: buffer for buffer in program.buffers}
-    for name, tile in tiles.items():
-        if tile.memory == "registers":
-            continue
-        buffer = buffers.get(name)
-        size = getattr(tile, "columns", None) or getattr(tile, "nbytes")  # noqa: B009
-        if buffer is None or buffer.space != tile.memory or not size <= buffer.size < size + VECTOR_BYTES:
-            raise Mismatch(f'no buffer fits the tile "{name}"')
-    if program.cta_group == 1 and any(tile.cta_split is not None for tile in tiles.values()):
-        raise Mismatch("a tile is split between two CTAs, and the program is for one")
-    for binding in (*program.inputs, *(binding for step in plan.steps for binding in step.outputs)):
-        if not isinstance(held := tiles.get(binding.name), Fragment) or held.registers != len(binding.registers):
-            raise Mismatch(f'{len(binding.registers)} registers cannot hold a fragment "{binding.name}"')
-    for op, step in zip(plan.operations, plan.steps, strict=True):
-        if {binding.name for binding in step.outputs} != {
-            tile.name for tile in op.writes if tile.memory == "registers"
-        }:
-            raise Mismatch("a step does not bind the fragments that its operation writes")
-    if not program.standalone:
-        [op], [step] = plan.operations, plan.steps
-        needed = {t.name for t in _needing_values(op) if t.memory == "registers" and t.storage.value is None}
-        if needed != {binding.name for binding in program.inputs} or program.outputs != step.outputs:
-            raise Mismatch("the inputs and outputs are not the operation's fragments")
-        if step.stop != len(program.instructions):
-            raise Mismatch("there are instructions after the operation's end")
-
-
-def _needing_values(op: Operation) -> list[Tile]:
-    return [*op.reads, *(tile for tile in op.writes if not is_whole(tile))]
 
 
 def _at(array: Array, tile: Tile) -> Array:
@@ -106,7 +53,7 @@ class _Trial:
             [op.map_tiles(lambda tile: pinned(tile, starts)) for op in plan.operations] if starts else plan.operations
         )
         self.computing = any(map(reference.is_arithmetic, self.ops))
-        self.wholes = _wholes(plan)
+        self.wholes = wholes_of(plan)
         self.watched: dict[str, dict[Tile, int]] = {name: {} for name in self.wholes}  # with each view's first tag
         tags: Counter[str] = Counter()
         for tile in (tile for op in self.ops for tile in op.tiles.values()):
@@ -131,14 +78,18 @@ class _Trial:
         element = view.storage.element
         if view.storage.value is not None:
             return np.full(view.shape, view.storage.value, raw_dtype(element))
-        numbers = np.arange(first + 1, first + 1 + view.size, dtype=np.uint64) * _SCRAMBLE
+        width = min(self.runs * element.bits, 64)
+        numbers = np.arange(first + 1, first + 1 + view.size, dtype=np.uint64)
+        for _ in range(2):  # each step is one-to-one, and together they make every byte depend on every bit
+            numbers = numbers * _SCRAMBLE & np.uint64((1 << width) - 1)
+            numbers ^= numbers >> np.uint64(width // 2)
         tags = (numbers >> np.uint64(self.number * element.bits % 64)) & np.uint64((1 << element.bits) - 1)
         return tags.astype(raw_dtype(element)).reshape(view.shape)
 
     def run(self, number: int) -> None:
         self.number, self.random = number, np.random.default_rng(number)
-        run = ProgramRun(self.plan.program, self.starts, devices=_DEVICES)
-        self.probes = Probes(run, _DEVICES)
+        run = ProgramRun(self.plan.program, self.starts, devices=DEVICES)
+        self.probes = Probes(run, DEVICES)
         self.expected = {
             name: np.zeros(tile.shape, raw_dtype(tile.storage.element)) for name, tile in self.wholes.items()
         }
@@ -238,82 +189,3 @@ class _Trial:
                 place = tuple(int(at) for at in np.unravel_index(number, tile.shape))
                 found = f"{int(values[wrong][0]):#x}" if defined[wrong][0] else "undefined bits"
                 raise Mismatch(f'element {place} of "{name}" holds {found}, and should hold {int(wanted[wrong][0]):#x}')
-
-
-def run_plan(
-    plan: Plan,
-    inputs: Mapping[str, ArrayLike],
-    *,
-    devices: int = _DEVICES,
-    schedule: int | None = None,
-    hazards: bool = True,
-) -> dict[str, Array]:
-    """`simulate`, for a plan. `schedule` and `hazards` are `ProgramRun`'s."""
-    wholes, variables, standalone = _wholes(plan), _variables(plan), plan.program.standalone
-    visible = {name: tile for name, tile in wholes.items() if isinstance(tile, GmemTile) or not standalone}
-    _check_names(plan, inputs, visible, variables)
-    starts = {name: integer(inputs[name], f"the start {name!r}") for name in variables}
-    for name, start in starts.items():
-        if start not in variables[name].starts:
-            raise BAD_ARGUMENT.error(f"{name}={start} breaks the promise that it is in {variables[name].starts}")
-    run = ProgramRun(plan.program, starts, devices=devices, schedule=schedule, hazards=hazards)
-    probes = Probes(run, devices)
-    for name, tile in visible.items():
-        if tile.memory != "registers" or name in probes.registers:
-            for device, raw in _given(tile, inputs.get(name), devices):
-                probes.write(tile, raw, device)
-                if name in inputs and not (_gather(probes, tile, devices)[device or 0] == raw).all():
-                    raise BAD_ARGUMENT.error(f'elements of "{name}" that share a place were given different values')
-    run.finish()
-    probes.registers |= {binding.name: binding.registers for binding in plan.program.outputs}
-    arrays = {name: from_raw(_gather(probes, tile, devices), tile.storage.element) for name, tile in visible.items()}
-    return {name: array if visible[name].memory == "multimem" else array[0] for name, array in arrays.items()}
-
-
-def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: dict[str, DynamicSlice]) -> None:
-    if not isinstance(inputs, Mapping):
-        raise BAD_ARGUMENT.error(f"the inputs must be a dict of arrays by tile name, not {type(inputs).__name__}")
-    accepted = [*(name for name, tile in visible.items() if tile.storage.value is None), *variables]
-    for name in inputs.keys() - set(accepted):
-        hint = suggestion(str(name), accepted) or "."
-        raise BAD_ARGUMENT.error(f"there is no input {name!r}{hint} The inputs are {', '.join(accepted)}")
-    written: set[str | None] = set()
-    missing = [name for name in variables if name not in inputs]
-    for op in plan.operations:
-        reduced = op.writes if getattr(op, "reduce", None) else ()  # a reduction may start from zeros
-        missing += [
-            name_of(t)
-            for t in op.reads
-            if t.name in accepted and t.name not in written and t.name not in inputs and t not in reduced
-        ]
-        written |= {tile.name for tile in op.writes}
-    if missing:
-        raise BAD_ARGUMENT.error(f'"{missing[0]}" is read, but the inputs have no value for it')
-
-
-def _given(tile: Tile, array: ArrayLike | None, devices: int) -> Iterator[tuple[int | None, Array]]:
-    element = tile.storage.element
-    raw = np.zeros(tile.shape, raw_dtype(element)) if array is None else to_raw(array, element, f'"{tile.name}"')
-    if tile.storage.splat and not raw.ndim:
-        raw = np.broadcast_to(raw, tile.shape)
-    if tile.memory == "multimem" and raw.shape == (devices, *tile.shape):
-        yield from enumerate(raw)
-    elif raw.shape == tile.shape:
-        yield None, raw
-    else:
-        raise BAD_ARGUMENT.error(f'"{tile.name}" has shape {tile.shape}, and its array has {raw.shape}')
-
-
-def _gather(probes: Probes, tile: Tile, devices: int) -> Array:
-    """The tile's raw values, with a first axis of devices."""
-    raw = np.full(
-        (devices if tile.memory == "multimem" else 1, *tile.shape),
-        tile.storage.value or 0,
-        raw_dtype(tile.storage.element),
-    )
-    for index, values, _, device in probes.read(tile) if tile.storage.value is None else ():
-        if tile.storage.splat:
-            raw[...] = values.flat[0]
-        else:
-            raw[device].reshape(-1)[select(np.arange(tile.size).reshape(tile.shape), index)] = values
-    return raw

@@ -62,16 +62,16 @@ def compress(
     sparsity, matrix = sparsity_of(a_dtype, kind), _numbers(dense, "the matrix")
     shape, half = _group_shape(matrix, sparsity, pad), sparsity.group // 2
     values = np.empty((*shape[:-1], shape[-1] * half), native_dtype(matrix))
-    meta = np.empty((*shape, 2), np.uint8)
+    meta, magnitude = np.empty((*shape, 2), np.uint8), _magnitude_bits(matrix)
     for piece in pieces(shape, _GROUPS_AT_ONCE):
         groups = _groups(matrix, piece, sparsity)
-        fields = _fields(_nonzero(groups), sparsity)
+        fields = _fields(_nonzero(groups, magnitude), sparsity)
         if fields.max() == _CROWDED:
             place = first_place(fields[..., 0] == _CROWDED, piece)
             raise _crowded(matrix, place, sparsity, lambda: prune(matrix, a_dtype, kind=kind, pad=pad))
         meta[piece] = fields
         stored = _units(values[widened(piece, half)], sparsity)
-        _units(groups, sparsity).take(_places(fields, sparsity), out=stored, mode="clip")
+        _units(groups, sparsity).take(_places(fields, sparsity), out=stored, mode="wrap")  # the fastest mode
     return values, meta
 
 
@@ -126,11 +126,18 @@ def _units(contiguous: NDArray[Any], sparsity: Sparsity) -> NDArray[Any]:
     return contiguous.reshape(-1).view(f"u{size}" if size <= 8 else f"V{size}")
 
 
-def _nonzero(numbers: NDArray[Any]) -> NDArray[np.bool_]:
+def _magnitude_bits(numbers: NDArray[Any]) -> np.unsignedinteger[Any]:
+    """The mask of all an element's bits but a float's sign."""
+    element = dtype_of(numbers.dtype)
+    mask: np.unsignedinteger[Any] = np.dtype(f"u{numbers.itemsize}").type(
+        (1 << element.bits - (element.category == "float")) - 1
+    )
+    return mask
+
+
+def _nonzero(numbers: NDArray[Any], magnitude: np.unsignedinteger[Any]) -> NDArray[np.bool_]:
     """Compares bits, since NumPy's comparison of the narrow floats is many times slower."""
-    element, bits = dtype_of(numbers.dtype), numbers.view(f"u{numbers.itemsize}")
-    magnitude = (1 << element.bits - (element.category == "float")) - 1
-    nonzero: NDArray[np.bool_] = bits & bits.dtype.type(magnitude) != 0
+    nonzero: NDArray[np.bool_] = numbers.view(magnitude.dtype) & magnitude != 0
     return nonzero
 
 
@@ -202,7 +209,7 @@ def _crowded(
 ) -> LayoutError:
     start = place[-1] * sparsity.group
     group = native(matrix[place[:-1]][start : start + sparsity.group])
-    columns = (start + np.flatnonzero(_nonzero(group))).tolist()
+    columns = (start + np.flatnonzero(_nonzero(group, _magnitude_bits(group)))).tolist()
     room = "two aligned pairs" if sparsity.unit == 2 else sparsity.group // 2
 
     def fixes() -> list[Fix]:

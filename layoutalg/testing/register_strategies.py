@@ -8,7 +8,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from layoutalg.diagnostics.arguments import integers
+from layoutalg.diagnostics.arguments import integer, integers
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import LANES, THREADS, WARPS
 from layoutalg.tiles.fragment import Fragment
@@ -32,7 +32,8 @@ def _divisors(number: int) -> list[int]:
 def array_shapes(draw: st.DrawFn, max_rank: int = 3, max_size: int = 8192) -> Shape:
     """Shapes of at most `max_size` elements, with extents such as 3, 24 and 192 among the powers of two."""
     shape: list[int] = []
-    for _ in range(draw(st.integers(1, max_rank))):
+    max_size = integer(max_size, "max_size", minimum=1)
+    for _ in range(draw(st.integers(1, integer(max_rank, "max_rank", minimum=1)))):
         extents = (1, 2, 8, 16, 32, 64, 128, 3, 4, 24, 40, 192, 256, 384)
         shape.append(draw(st.sampled_from([extent for extent in extents if extent * prod(shape) <= max_size])))
     return tuple(shape)
@@ -43,7 +44,7 @@ def tilings(draw: st.DrawFn, shape: Sequence[int] | None = None, max_levels: int
     """Tilings that apply to `shape`, if it is given. Not all are canonical."""
     outer = draw(array_shapes()) if shape is None else _checked(shape)
     tiles = []
-    for _ in range(draw(st.integers(1, max_levels))):
+    for _ in range(draw(st.integers(1, integer(max_levels, "max_levels", minimum=1)))):
         outer = outer[draw(st.integers(0, len(outer) - 1)) :]
         outer = tuple(draw(st.sampled_from(_divisors(extent)[::-1])) for extent in outer)
         tiles.append(outer)
@@ -109,7 +110,7 @@ def fragments(
 ) -> Fragment:
     """Whole fragments. What is not given is drawn; half of the shapes are matrices that the named layouts fit."""
     matrices = [(rows, columns) for columns in (8, 16, 24, 32, 64) for rows in (64, 128, 192)]
-    usual = [matrix for matrix in matrices if prod(matrix) <= max_size]
+    usual = [matrix for matrix in matrices if prod(matrix) <= integer(max_size, "max_size", minimum=1)]
     shapes = array_shapes(max_size=max_size)
     extents = draw(st.sampled_from(usual) | shapes if usual else shapes) if shape is None else _checked(shape)
     element = draw(st.sampled_from(DTYPES)) if dtype is None else dtype

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from math import gcd, prod
 from typing import Any
 
@@ -21,7 +21,7 @@ from layoutalg.diagnostics.rules.registers import (
 )
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import LANES, THREADS, WARPS
-from layoutalg.tiles.tiling import Piece, Shape, Tiling, Value, merged, row_major_strides
+from layoutalg.tiles.tiling import Piece, Shape, Tiling, Value, is_ordered, merged, row_major_strides
 
 INPUTS = ("slot", "lane", "warp")
 
@@ -111,8 +111,8 @@ def _bound(layout: RegisterLayout, shape: Shape) -> Layout:
 
 
 def _trailing_axes(axes: Any, shape: Shape) -> frozenset[int]:
-    many = isinstance(axes, Iterable) and getattr(axes, "ndim", 1) > 0
-    given, rank = integers(axes if many else (axes,), "the axes"), len(shape)
+    many = is_ordered(axes) or isinstance(axes, Set)
+    given, rank = integers(tuple(axes) if many else (axes,), "the axes"), len(shape)
     seen: set[int] = set()
     for axis in given:
         if not -rank <= axis < rank:
@@ -375,7 +375,7 @@ def _dims(pieces: Iterable[Piece], tiling: Tiling) -> list[Dim]:
 
 
 def _checked_dims(dims: Any, what: str) -> tuple[Dim, ...]:
-    if isinstance(dims, str | bytes) or not isinstance(dims, Iterable):
+    if not is_ordered(dims):
         raise BAD_ARGUMENT.error(f"{what} must be a sequence such as (-3, Replicated(4)), not {dims!r}")
     return tuple(_checked_dim(dim, what) for dim in dims)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.layout import Layout, is_sequence, trusted
 from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.registers import TILING_MALFORMED, TILING_SHAPE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -209,8 +209,12 @@ class Tiling(Value):
         return len(tiled) - len(self.pieces)
 
 
+def is_ordered(given: Any) -> bool:
+    return is_sequence(given) or isinstance(given, Iterator)
+
+
 def _checked_tiles(given: Any) -> tuple[Shape, ...]:
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+    if not is_ordered(given):
         raise BAD_ARGUMENT.error(f"a tiling is a sequence of tiles such as ((64, 8), (2,)), not {given!r}")
     tiles = tuple(integers(tile, "a tile", minimum=1) for tile in given)
     for level, tile in enumerate(tiles):

@@ -54,5 +54,6 @@ def local_shape(tile: Tile) -> Point:
 def heading(tile: Tile, what: str) -> str:
     name = "" if tile.name is None else f'"{brief(tile.name)}": '
     view = "" if tile == tile.parent else f", a view of {tile.parent.shape}"
+    view += ", drawn for a run-time start of 0" * any(span.dynamic for span in local_spans(tile))
     half = "" if tile.cta_split is None else ", the first CTA's half"
     return f"{name}{tile.shape} {tile.dtype} {what}{view}{half}"

@@ -14,6 +14,15 @@ cute = la.Layout.from_cute
         "(4,8)",
         "(4,8,):(1,4,)",
         "((4),(8)):((1),(4))",
+        "\ufeff(4,\u200b8)\u00a0:\u00a0(1,4)",
+        "`(4,8):(1,4)`",
+        "'(4,8):(1,4)'\n",
+        '!cute.layout<"(4,8):(1,4)">',
+        "((4, 8) : (1, 4))",
+        "Layout((4, 8),(1, 4))",
+        "cute::Layout<Shape<_4, Int<8>>, Stride<cute::C<1>, _4>>",
+        "Layout<Shape<_4,_8>>",
+        "gmem_ptr[32b](0x7f4c00000404) o (_4,_8):(_1,_4)",
     ],
 )
 def test_plain_text_as_people_paste_it(text):
@@ -22,7 +31,10 @@ def test_plain_text_as_people_paste_it(text):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["Sw<3,4,3> o _0 o", "S<3,4,3> o 0 o", "Sw<3,4,3> o", "Swizzle<3, 4, 3> ∘", "SW_3_4_3 o 0 o", "Sw<_3,_4,_3>o_0o"],
+    [
+        *("Sw<3,4,3> o _0 o", "S<3,4,3> o 0 o", "Sw<3,4,3> o", "Swizzle<3, 4, 3> ∘", "SW_3_4_3 o 0 o"),
+        *("Sw<_3,_4,_3>o_0o", "(Swizzle(3, 4, 3)) o {0} o", "smem_ptr[16b](0x7f4c00000400) o Sw<3,4,3> o _0 o"),
+    ],
 )
 def test_a_swizzle_alone_acts_on_elements(prefix):
     a = cute(f"{prefix} (8,64):(64,1)")
@@ -38,6 +50,25 @@ def test_a_swizzle_before_a_pointer_acts_on_bytes(pointer, bits):
         assert a(element) * bits // 8 == byte ^ (byte >> 7 & 7) << 4
 
 
+def test_a_typeset_minus_is_a_minus():
+    assert cute("4:\N{MINUS SIGN}2").values() == cute("4:\N{EN DASH}2").values() == [0, -2, -4, -6]
+
+
+@pytest.mark.peers
+def test_what_the_peers_print_is_read():
+    import pycute
+    import tensor_layouts
+
+    for peer in (pycute, tensor_layouts):
+        plain, swizzle = peer.Layout((4, (2, 3)), (24, (4, 8))), peer.Swizzle(2, 1, 3)
+        if peer is pycute:
+            swizzled = peer.ComposedLayout(swizzle, 6, plain)
+        else:
+            swizzled = peer.ComposedLayout(swizzle, plain, offset=6)
+        for text, theirs in ((str(plain), plain), (repr(plain), plain), (str(swizzled), swizzled)):
+            assert cute(text).values() == [theirs(index) for index in range(24)], text
+
+
 def test_the_32_byte_swizzle_moves_element_4_0_to_72():
     assert cute("Sw<1,4,3> o smem_ptr[16b](unset) o (_64,_16):(_16,_1)")(4, 0) == 72
 
@@ -49,6 +80,9 @@ def test_the_32_byte_swizzle_moves_element_4_0_to_72():
         ("(4,8):(1,4", r"expected ',' or '\)' at character 10"),
         ("(4,8):(1,4) x", "expected the end of the text"),
         ("(4 8):(1,4)", "at character 3"),
+        ("`(4 8):(1,4)`", "at character 4"),
+        ("Layout<Shape<_4,_8),Stride<_1,_4>>", "expected ',' or '>'"),
+        ("Layout<Shape<_4,_8>,LayoutRight>", "found 'LayoutRight>'"),
         ("(4,(2,3)):(1,4)", r"shape \(2,3\) and the stride 4 are not nested alike"),
         ("(4,0):(1,4)", "at least 1, not 0"),
         ("(4,8):(_1@0,_1@1)", "1@0 are not read"),

@@ -72,8 +72,15 @@ def test_differently_spelled_swizzles_compare_by_their_periods():
 
 def test_a_swizzled_complement_is_settled_within_one_period():
     assert la.complement(cute(f"Sw<1,0,1> o (3,{2**38}):(4,12)")).values() == [0, 1, 2, 3]
-    with pytest.raises(la.LayoutError, match="layout-no-complement"):
-        la.complement(cute(f"Sw<3,3,3> o (24,{2**36}):(1,40)"))
+    for rows in (2**36, 2**36 + 1):
+        with pytest.raises(la.LayoutError, match="layout-no-complement"):
+            la.complement(cute(f"Sw<3,3,3> o (24,{rows}):(1,40)"))
+
+
+def test_an_early_difference_is_found_where_the_periods_are_too_many_to_visit():
+    shape = "(16384,12288,16384):(3221237761,262145,8)"
+    a, b = cute(f"Sw<2,3,3> o {shape}"), cute(shape)
+    assert la.first_difference(a, b) == (next(i for i in range(16384) if a(i) != b(i)), 0, 0)
 
 
 def test_divisors_are_complete_and_in_order():

@@ -21,6 +21,8 @@ cute = Layout.from_cute
         (({"i": [(4.0, 1)]},), "must be an integer"),
         (({"i": [(4, True)]},), "must be an integer"),
         (({"i": (4, 1)},), r"\(extent, stride\) pairs"),
+        (({"i": [{4, 1}]},), r"\(extent, stride\) pairs"),
+        (({"i": {(4, 1), (2, 4)}},), r"\(extent, stride\) pairs"),
         (({0: [(4, 1)]},), "non-empty strings"),
         (({"i": []}, "offset"), "non-empty strings"),
         (({"i": []}, ()), "at least one output"),
@@ -120,6 +122,11 @@ def test_a_fragment_is_recovered_with_its_names():
     shape = dict(zip(a.inputs, a.shape, strict=True))
     assert Layout.from_table(a.table(), shape, outputs=a.outputs) == a
     assert Layout.from_function(a, shape, outputs=a.outputs) == a
+
+
+def test_a_masked_entry_is_not_read_as_a_value():
+    with pytest.raises(la.LayoutError, match="masked"):
+        Layout.from_table(np.ma.array([0, 1, 2, 3], mask=[0, 1, 0, 0]))
 
 
 def test_a_table_with_no_layout_gets_a_witness():

@@ -36,6 +36,43 @@ def test_extend_continues_the_last_mode_as_cute_does():
     assert la.compose(cute("(2,2):(1,8)"), cute("8:1"), extend=True) == cute("((2,4)):((1,8))")
 
 
+def test_compose_takes_an_integer_or_a_tile_for_each_input():
+    a = Layout({"row": [(12, 59)], "column": [(4, 13), (8, 1)]})
+    assert la.compose(a, 6) == cute("6:59")
+    assert la.compose(a, (cute("3:4"), cute("8:2"))) == Layout({"row": [(3, 236)], "column": [(2, 26), (4, 1)]})
+    assert la.compose(a, (None, 4)) == la.slice_layout(a, np.s_[..., :4])
+    with pytest.raises(la.LayoutError, match="b reaches 15, but input 'row' has extent 12"):
+        la.compose(a, (16,))
+    assert la.compose(a, (16,), extend=True).digits[0] == ((16, 59),)
+
+
+def test_arrays_count_as_sequences():
+    a = la.named("WGMMA").bind((2, 64, 8))
+    assert la.transpose(a, np.argsort([1, 2, 0])) == la.transpose(a, (2, 0, 1))
+    assert la.reduce(a, range(2)) == la.reduce(a, np.array([0, 1])) == la.reduce(a, (0, 1))
+    assert la.preimages(a, a.table()[9]) == [(1, 1, 0)]
+    assert la.zipped_divide(a, np.array([2, 4])) == la.zipped_divide(a, (2, 4))
+
+
+def test_a_shape_given_by_name_goes_by_name():
+    a = la.named("WGMMA").bind((64, 8))
+    assert la.is_surjective(a, {"d1": 8, "d0": 64})
+    assert not la.is_surjective(a, {"d1": 64, "d0": 8})
+    assert la.to_triton(a, {"d1": 8, "d0": 128}).out_dim_sizes == [128, 8]
+    with pytest.raises(la.LayoutError, match="each of the outputs"):
+        la.is_surjective(a, {"row": 64, "column": 8})
+
+
+@pytest.mark.parametrize(
+    ("value", "hint"),
+    [("8:1", "from_cute"), (la.Splat(), r"\.bind\(shape\)"), (la.GmemTile((8,), "f32"), r"its \.layout")],
+)
+def test_what_only_has_a_layout_is_told_how_to_get_it(value, hint):
+    for operands in ((value, cute("8:1")), (cute("8:1"), value)):
+        with pytest.raises(la.LayoutError, match=hint):
+            la.compose(*operands)
+
+
 def test_product_by_mode_leaves_other_modes_alone():
     a = cute("(2,5,3):(5,1,100)")
     assert la.logical_product(a, (None, 4)) == cute("(2,(5,4),3):(5,(1,5),100)")
@@ -113,6 +150,7 @@ def test_recast_follows_the_digit_of_stride_one():
 def test_a_wrong_argument_raises_nothing_but_a_layout_error():
     a = cute("(4,8):(8,1)")
     odd = [None, -1, 0, 2, 2.5, True, "d0", (), (2, None), [[1]], {"d0": 1}, {1: 2}, slice(1, "x"), np.ones((2, 2)), a]
+    odd += [np.array(2), np.array([1, 0]), {0, 1}, ..., la.Splat()]
     operations = [getattr(la, name) for name in la.algebra.__all__]
     refused = 0
     for operation in (*operations, Layout.from_table, Layout.from_function, la.from_triton, la.to_triton, cute):

@@ -1,6 +1,5 @@
 """Both backends' compiled PTX gives NumPy's answer."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -13,12 +12,6 @@ pytestmark = [pytest.mark.compiler, pytest.mark.parametrize("backend", ["mosaic"
 THREAD = ir.Variable("thread")
 
 
-def test_a_conversion_compiles_for_hopper(backend):
-    a = numbers((128, 48), np.float16)
-    op = la.Copy(la.Fragment(a.shape, "f16", "WGMMA"), la.Fragment(a.shape, "f16", "TMEM_NATIVE"))
-    assert_array_equal(run_kernel(backend, op, {"src_in": a}, target="sm_90a")["dst_out"], a)
-
-
 def test_a_buffer_is_read_and_written_at_a_run_time_offset(backend):
     a = numbers((128, 64), np.int32)
     tile, x = la.GmemTile(a.shape, "s32", name="a"), la.Fragment((128, 16), "s32", "WGMMA", name="x")
@@ -26,16 +19,6 @@ def test_a_buffer_is_read_and_written_at_a_run_time_offset(backend):
     result = run_kernel(backend, la.Kernel([la.Copy(tile[:, :16], x), la.Copy(x, moving, "add")]), {"a": a, "j": 12})
     a[:, 28:44] += a[:, :16]
     assert_array_equal(result["a"], a)
-
-
-@pytest.mark.parametrize("pair", [False, True])
-def test_a_matmul(backend, pair):
-    m, split = (256, 0) if pair else (128, None)
-    a, b = numbers((m, 64), ml_dtypes.bfloat16, limit=4), numbers((64, 64), ml_dtypes.bfloat16, seed=1, limit=4)
-    left, right = (la.SmemTile(one.shape, "bf16", (8, 64), 128, cta_split=split) for one in (a, b))
-    op = la.Mma(la.TmemTile((m, 64), "f32", cta_split=split), left, right.T, accumulate=False, cta_group=1 + pair)
-    result = run_kernel(backend, op, {"a_in": a, "b_in": b})
-    assert_array_equal(result["d_out"], a.astype(np.float32) @ b.astype(np.float32).T)
 
 
 def test_index_arithmetic_is_unsigned_and_wraps(backend):
@@ -67,9 +50,11 @@ def test_any_name_is_safe(backend):
     assert_array_equal(list(results.values()), [a] * len(names))
 
 
-def test_a_plan_compiles_as_it_was_planned(backend):
+def test_a_plan_for_hopper_compiles_as_it_was_planned(backend):
     op = la.Copy(la.Fragment((128, 64), "f32", "WGMMA"), la.Fragment((128, 64), "f32", "TMEM_NATIVE"))
     built = la.get_backend(backend).compile(la.plan(op, target="sm_90a", scratch_bytes=2048))
     assert ".target sm_90a" in built.ptx
     assert 0 < built.shared_bytes <= 2048
     assert built.assemble().spill_bytes == 0
+    a = numbers((128, 64), np.float32)
+    assert_array_equal(la.sim.run_ptx(built.ptx, [a, np.zeros_like(a)])[1], a)

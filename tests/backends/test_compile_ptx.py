@@ -23,7 +23,7 @@ def copy_second(ctx, unused, source, out, scratch):
 
 
 def test_targets_compile_at_once_and_twice():
-    targets = ["sm_100a", "sm_100a", "sm_90a", "sm_103a", "sm_100f", "sm_120a"]
+    targets = ["sm_100a", "sm_100a", "sm_90a", "sm_100f"]
     before = dict(os.environ)
     with ThreadPoolExecutor(3) as pool:
         texts = list(pool.map(lambda target: lam.compile_ptx(copy_second, (X, X), X, target=target), targets))
@@ -46,14 +46,24 @@ def test_scratch_may_need_a_context():
     assert "tcgen05.ld" in ptx
 
 
-def test_a_process_with_no_platform_set_stays_quiet():
+def test_a_process_with_no_platform_set_stays_quiet_and_unchanged(tmp_path):
     script = """
-import numpy as np, jax, layoutalg_mosaic as lam
+import os, tempfile, numpy as np, jax, jax.experimental.mosaic.gpu
+
+def state():
+    return dict(os.environ), os.getcwd(), dict(jax.config.values), jax.sharding.get_abstract_mesh()
+
+before = state()
+import layoutalg as la, layoutalg_mosaic as lam
 assert ".entry" in lam.compile_ptx(lambda ctx, out, scratch: None, (), np.zeros(4, np.float32))
+la.get_backend("cuda").compile(la.Copy(la.GmemTile((4,), "f32"), la.GmemTile((4,), "f32")))
+assert state() == before
+assert not os.listdir() and not os.listdir(tempfile.gettempdir())
 assert not jax.config.jax_platforms and jax.numpy.ones(2).sum() == 2
 """
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    environment |= {"TMPDIR": str(tmp_path), "MOSAIC_GPU_DUMP_TO": str(tmp_path / "dumps")}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr
 

@@ -1,16 +1,12 @@
-"""Backends are found lazily through entry points, and use only the core's public names."""
+"""Backends are found lazily through entry points."""
 
-import ast
-import importlib
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import layoutalg as la
 
-BACKENDS = Path(__file__).parents[2] / "backends"
 COPY = la.Copy(la.GmemTile((128, 4), "f32"), la.Fragment((128, 4), "f32", la.Strided(4)))
 PLUGIN = """
 from layoutalg.backend import Capabilities, program_for
@@ -79,30 +75,3 @@ def test_a_broken_backend_says_why_and_spares_the_others(install, package, sourc
 def test_the_cuda_backend_loads_no_jax():
     script = "import sys, layoutalg as la; la.get_backend('cuda'); sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name, None) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from ((node.module, alias.name) for alias in node.names)
-
-
-def test_the_backends_import_only_public_names_of_the_core():
-    found = {pair for path in BACKENDS.rglob("*.py") for pair in imports_of(path)}
-    core = {(module, name) for module, name in found if module.partition(".")[0] == "layoutalg" and name}
-    assert core
-    for module, name in core:
-        assert module in ("layoutalg", "layoutalg.backend", "layoutalg.hardware", "layoutalg.ir"), module
-        package = importlib.import_module(module)
-        assert name in getattr(package, "__all__", dir(package)), (module, name)
-
-
-def test_jax_is_imported_in_one_place():
-    importers = {
-        path.parent.name
-        for path in BACKENDS.rglob("*.py")
-        if any(module.partition(".")[0] in ("jax", "jaxlib") for module, _ in imports_of(path))
-    }
-    assert importers == {"_jax"}

@@ -1,12 +1,13 @@
 """Kernels that mix JAX's own code with ours compile, and their PTX gives NumPy's answer."""
 
+import jax
 import jax.experimental.mosaic.gpu as mgpu
 import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.mosaic.gpu import tcgen05, utils
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
+from jaxlib.mlir.dialects import arith, gpu, nvvm
 from numpy.testing import assert_array_equal
 
 import layoutalg as la
@@ -243,3 +244,43 @@ def test_emit_runs_a_plan_that_was_made_beforehand():
         lam.emit(turn, src=x, scratch=scratch)["y"].store_untiled(out)
 
     assert_array_equal(run(body, [a], [np.zeros((32, 128), np.float32)], shape((4096,)))[0], a[:, 32:].T)
+
+
+def test_a_pair_of_blocks_multiplies_together():
+    a, b = numbers((2, 128, 64), BF16, limit=4), numbers((2, 32, 64), BF16, seed=1, limit=4)
+    left, right = (la.SmemTile((rows, 64), "bf16", (8, 64), 128, cta_split=0) for rows in (256, 64))
+
+    def body(ctx, a_ref, b_ref, out, scratch):
+        a_shared, b_shared, barrier, d = scratch
+        block = gpu.block_id(gpu.Dimension.x)
+        for ref, shared in ((a_ref, a_shared), (b_ref, b_shared)):
+            lam.copy(mgpu.memref_slice(ref, block), lam.view(shared, swizzle=128))
+        mgpu.commit_shared()
+        nvvm.cluster_arrive(aligned=True)
+        nvvm.cluster_wait(aligned=True)
+        pair = lam.view(d, tile=la.TmemTile((256, 64), "f32", cta_split=0))
+        operands = lam.view(a_shared, tile=left), lam.view(b_shared, tile=right).T
+        lam.mma(pair, *operands, False, cta_group=2, barrier=barrier)
+        barrier.wait(orders_tensor_core=True)
+        jax_store(d.load(), mgpu.memref_slice(out, block))
+        tcgen05.wait_load_tmem()
+
+    out, two = np.zeros((2, 128, 64), np.float32), (2, 1, 1)
+    shared = [shape(mgpu.tile_shape(operand.shape[1:], (8, 64)), BF16) for operand in (a, b)]
+    scratch = [*shared, mgpu.Barrier(1), mgpu.TMEM((128, 64), np.float32, collective=True)]
+    ptx = lam.compile_ptx(body, (a, b), out, scratch, grid=two, cluster=two)
+    result = la.sim.run_ptx(ptx, [a, b, out], grid=two, cluster=two)[2]
+    assert_array_equal(result, a.astype(np.float32) @ b.reshape(64, 64).astype(np.float32).T)
+
+
+def test_part_of_an_array_is_replaced_and_wide_elements_convert():
+    a, b = numbers((128, 8), np.int64) << 35, numbers((128, 8), np.int64, seed=1)
+
+    def body(ctx, first, second, out, scratch):
+        x = lam.to_layout(jax_load(first, mgpu.WGMMA_LAYOUT, True), "WGMMA_TRANSPOSED")
+        x = lam.copy(lam.view(second, is_signed=True)[5:27], lam.view(x)[100:122], scratch=scratch)
+        jax_store(lam.to_layout(x, "TCGEN05", scratch), out)
+
+    with jax.enable_x64():
+        (out,) = run(body, [a, b], [np.zeros_like(a)], shape((8192,)))
+    assert_array_equal(out, np.concatenate([a[:100], b[5:27], a[122:]]))

@@ -18,6 +18,10 @@ SCRATCH = {
     "d_tmem": mgpu.TMEM((128, 128), np.float32),
 }
 CONVERSION = la.Copy(la.Fragment((128, 64), "f16", "WGMMA"), la.Fragment((128, 64), "f16", "TCGEN05"))
+MOVING = la.Copy(
+    la.TmemTile((128, 128), "f32")[:, la.DynamicSlice("j", 32, 32, 96)], la.Fragment((128, 32), "f32", "TCGEN05")
+)
+FROM_SHARED = la.Copy(la.SmemTile((64, 128), "f16").T, la.GmemTile((128, 64), "f16"))
 
 
 class Operands:
@@ -28,6 +32,15 @@ class Operands:
 
 def swizzled(ref):
     return lam.view(ref, swizzle=128)
+
+
+def operands_of(ref):
+    return swizzled(ref), swizzled(ref)[:64].T
+
+
+def in_one_thread(operands):
+    with mgpu.single_thread():
+        lam.store(operands.x, operands.matrix)
 
 
 CASES = [
@@ -54,6 +67,13 @@ CASES = [
     (lambda o: lam.emit(CONVERSION.replace(dst=la.GmemTile((128, 64), "f16")), src=o.x, dst=o.integers), "takes 16384"),
     (lambda o: lam.emit(CONVERSION.replace(dst=la.SmemTile((128, 64), "f16")), src=o.x, dst=o.at_8), "multiple of 16"),
     (lambda o: lam.emit(la.Kernel.around(CONVERSION)), "not Kernel"),
+    (lambda o: lam.emit(MOVING, src=o.tmem, j=40), "multiple of 32 from 0 to 96, not 40"),
+    (lambda o: lam.emit(MOVING, src=o.tmem, j=mgpu.c(128, ir.IndexType.get())), "not 128"),
+    (lambda o: lam.mma(o.tmem.slice(slice(None), slice(2, 66)), *operands_of(o.aligned)), "multiple of 4 columns"),
+    (lambda o: lam.copy(o.matrix, mgpu.memref_slice(o.matrix, slice(0, 128))), "dst shares memory with src"),
+    (lambda o: lam.copy(swizzled(o.aligned), lam.view(o.aligned, tiling_rank=2)), "dst shares memory with src"),
+    (lambda o: lam.emit(FROM_SHARED, src=o.aligned, dst=o.matrix, scratch=o.aligned), "scratch shares memory with src"),
+    (in_one_thread, "it is in single_thread"),
 ]
 
 
@@ -67,6 +87,19 @@ def test_a_problem_names_its_cause_and_the_line(call, message):
     with pytest.raises(la.LayoutError, match=message) as caught:
         traced(call)
     assert caught.value.report.problems[0].message.startswith(f"{__file__}:")
+
+
+def test_refs_that_interleave_or_are_misaligned_alike_are_not_taken_to_overlap():
+    counts = []
+
+    def body(ctx, scratch):
+        whole, step = scratch[1], arith.index_cast(ir.IndexType.get(), mgpu.warpgroup_idx(sync=False))
+        lam.copy(*(mgpu.memref_slice(whole, (0, slice(None), half)) for half in (slice(0, 8), slice(8, 16))))
+        lam.copy(*(mgpu.memref_slice(whole, (step, slice(None), half)) for half in (slice(0, 8), slice(8, 16))))
+        counts.append(str(ctx.module).count("st.shared.b32"))
+
+    trace(body, scratch=[shape((4,)), shape((2, 16, 16), np.float32)])
+    assert counts == [2]
 
 
 def test_the_line_is_that_of_the_call():

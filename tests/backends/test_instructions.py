@@ -9,6 +9,7 @@ import pytest
 import layoutalg as la
 from layoutalg import ir
 from layoutalg.backend import inline_ptx
+from layoutalg_mosaic import _jax, tensor_ops
 
 pytestmark = pytest.mark.compiler
 THREAD = ir.Variable("thread")
@@ -104,7 +105,7 @@ def program_of(make, cta_group=1):
 
 
 def opcodes(ptx):
-    return Counter(re.findall(rf"(?<![\w.]){COUNTED}\.[\w.:]+", re.sub(r"//.*", "", ptx)))
+    return Counter(re.findall(rf"(?<![\w.]){COUNTED}\.[\w.:]+", re.sub(r"//.*|\.collector::a::discard", "", ptx)))
 
 
 @pytest.mark.parametrize("backend", ["mosaic", "cuda"])
@@ -119,3 +120,25 @@ def test_one_instruction_becomes_one(backend, group):
     assert built.params == ("g", "m")
     assert len(re.findall(r"\.param \.u64", built.ptx)) == 2
     assert built.assemble().registers > 0
+
+
+def test_tcgen05_instructions_are_nvvm_ops_but_for_those_that_cannot_be():
+    source = la.get_backend("mosaic").source(program_of(lambda new: tensor(new, 1)))
+    ops = set(re.findall(r"nvvm\.tcgen05\.([\w.]+)", source))
+    inline = set(re.findall(r'inline_asm.*"tcgen05\.(ld\.red.*s32|ld\.red|cp(?=.*b8x16)|mma|\w+)', source))
+    always = {"alloc", "relinquish_alloc_permit", "dealloc", "ld", "st", "cp", "commit", "wait", "fence"}
+    signed = "ld.red.sync.aligned.16x32bx2.x2.min.s32"
+    if _jax.READS_ALL_NVVM:
+        assert ops == always | {"ld.red", "mma", "mma.sp", "mma.block_scale", "mma.sp.block_scale"}
+        assert inline == {signed}
+    else:
+        assert (ops, inline) == (always, {signed, "ld.red", "cp", "mma"})
+
+
+@pytest.mark.skipif(_jax.READS_ALL_NVVM, reason="this JAX compiles every NVVM op that is used")
+@pytest.mark.parametrize("kind", [ir.TmemMma, ir.TmemLoadReduce, ir.TmemCopy])
+def test_this_jax_does_not_compile_the_ops_that_are_avoided(kind, monkeypatch):
+    chosen = [one for one in tensor(lambda count: (0,) * count, 1) if isinstance(one, kind | ir.TmemLocate)]
+    monkeypatch.setattr(tensor_ops, "READS_ALL_NVVM", True)
+    with pytest.raises(la.LayoutError, match="Failed to deserialize"):
+        la.get_backend("mosaic").compile(program_of(lambda new: chosen))

@@ -33,6 +33,13 @@ def test_it_returns_what_is_written_and_packed_tiles_as_bytes():
     }
 
 
+def test_a_start_that_breaks_its_promise_is_refused():
+    function = lam.jax_function(la.Copy(SOURCE[la.DynamicSlice("i", 64, 32, 64)], OUT[:64]))
+    assert jax.eval_shape(lambda a: function({"a": a, "i": 32}), A)["out"].shape == A.shape
+    with pytest.raises(la.LayoutError, match="multiple of 32 from 0 to 64, not 96"):
+        function({"a": A, "i": 96})
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

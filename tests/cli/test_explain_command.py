@@ -40,6 +40,7 @@ def test_a_traceback_in_a_file_or_on_standard_input(tmp_path, encoding):
 def test_unknown_text_is_refused_and_no_text_is_a_usage_error():
     assert "is not a code or a message" in run("explain", "ZeroDivisionError: division by zero", status=1).stderr
     assert run_json("explain", "thraed-count", status=1)["problems"][0]["code"] == "explain-unknown"
+    assert "--list" in run("explain", "--lst", status=2).stderr
     assert "is empty" in run("explain", stdin="", status=2).stderr
 
 

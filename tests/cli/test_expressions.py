@@ -47,6 +47,18 @@ def test_it_reads_text_as_people_write_it(text):
     assert evaluate(text) == TILE
 
 
+def test_it_reads_what_jax_prints():
+    from jax.experimental.mosaic import gpu as mgpu
+    from jax.experimental.mosaic.gpu import tcgen05
+
+    for theirs in (mgpu.WGMMA_ROW_LAYOUT, tcgen05.tmem_default_layout(2), mgpu.WGStridedFragLayout((128, 4), 4)):
+        assert evaluate(repr(theirs)) == la.from_jax(theirs)
+
+
+def test_a_script_that_plans_an_operation_stands_for_it():
+    assert evaluate(f"t = {TEXT}\nprint(la.plan(la.Copy(t, t)))") == la.Copy(TILE, TILE)
+
+
 def test_layouts_go_by_their_bare_names():
     assert evaluate("mgpu.WGMMA_LAYOUT") == la.named("WGMMA")
     assert evaluate("tmem_native(4)") == la.named("TMEM_NATIVE", 4)
@@ -63,7 +75,8 @@ def test_layouts_go_by_their_bare_names():
         ("TmemTile((128, 64))", "missing 1 required"),
         ("tile = 1\ntlie", "line 2: .* did you mean 'tile'"),
         ("TmemTile", "call it"),
-        ("print(1)", "not one of layoutalg's constructors"),
+        ("open('x')", "not one of layoutalg's constructors"),
+        ("la.plan(1, target='sm_90a')", "--target"),
         ("la.simulate(1)", "not one of layoutalg's constructors"),
         (TEXT + ".__class__", r"has no \.__class__"),
         (TEXT + ".pack([1])", r"has no \.pack"),

@@ -29,6 +29,9 @@ def test_cute_text(text):
     [
         ["metadata_tile(tmem, 128, 128, bf16)"],
         ["TMEM_NATIVE(4)"],
+        ["WGMMA", "128x16"],
+        ["allocate({'d': 384, 'a': 4})"],
+        ["bank_conflicts(Copy(SmemTile((64, 64), f16), Fragment((64, 64), f16, WGMMA)))"],
         ["WGMMA", "WGMMA_TRANSPOSED"],
         ["Copy(SmemTile((64, 64), f16), Fragment((64, 64), f16, WGMMA))"],
     ],
@@ -53,6 +56,7 @@ def test_the_names_are_listed():
         (["WGMMA", "-o", "picture.png"], 2, ".svg"),
         (["WGMMA", "--shape", "60x8"], 1, "60"),
         (["MMA_LHS"], 1, "dtype"),
+        (["(4,8):(1,4"], 2, "character 10"),
         (["None"], 2, "unknown register layout"),
         (["{}"], 1, "error["),
     ],

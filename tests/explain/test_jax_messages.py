@@ -6,11 +6,11 @@ import traceback
 
 import pytest
 from jax.experimental.mosaic.gpu import tcgen05
-from jax_indices import emitting
-from jax_provocations import IS_RECENT, PROVOCATIONS
 from jaxlib.mlir import ir
 
 import layoutalg as la
+from jax_indices import emitting
+from jax_provocations import IS_RECENT, PROVOCATIONS
 from layoutalg.explain import explain, topics
 
 # Raised only if JAX contradicts its own earlier checks, or calls its own helpers wrongly.

@@ -140,6 +140,8 @@ def test_numpy_integers_count_as_integers():
         (lambda: WGMMA.reduce((0, 1), (64, 8), partial="add"), "reduce-axes", "keep an axis"),
         (lambda: WGMMA.reduce(0, (64, 8), partial="mean"), "unknown-name", "mean"),
         (lambda: la.Tiling((8, 8)), "bad-argument", "a tile must be a sequence"),
+        (lambda: la.Tiling({(8, 8), (2, 2)}), "bad-argument", "sequence of tiles"),
+        (lambda: la.Tiled(THREADS, np.array(-3), (-2,), -1), "bad-argument", "warp_dims"),
         (lambda: la.Tiling(None), "bad-argument", "sequence of tiles"),
         (lambda: la.Tiling(((8,), ())), "tiling-malformed", "empty"),
         (lambda: la.Tiling(((8,), (2, 2))), "tiling-malformed", "more axes"),

@@ -5,7 +5,11 @@ import random
 import attrs
 import numpy as np
 import pytest
+
 from effort import effort
+from layoutalg.diagnostics import LayoutError
+from layoutalg.ir import instructions as ir
+from layoutalg.ir.index import CTA, THREAD, Lookup, binary
 from sim_programs import (
     BUFFERS,
     FIRST,
@@ -22,10 +26,6 @@ from sim_programs import (
     times,
     tmem,
 )
-
-from layoutalg.diagnostics import LayoutError
-from layoutalg.ir import instructions as ir
-from layoutalg.ir.index import CTA, THREAD, Lookup, binary
 
 BEFORE, AFTER = ir.TmemFence("before_thread_sync"), ir.TmemFence("after_thread_sync")
 MBARRIER, SLOT = shared(8192), shared(8200)

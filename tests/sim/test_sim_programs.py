@@ -3,6 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
+from layoutalg.ir import instructions as ir
+from layoutalg.ir.index import THREAD, Lookup, Variable, binary
+from layoutalg.ir.program import Buffer
 from sim_programs import (
     FIRST,
     FIRST_WARP,
@@ -20,10 +24,6 @@ from sim_programs import (
     times,
     tmem,
 )
-
-from layoutalg.ir import instructions as ir
-from layoutalg.ir.index import THREAD, Lookup, Variable, binary
-from layoutalg.ir.program import Buffer
 
 T = np.arange(128)
 LANE = T % 32
@@ -77,7 +77,7 @@ def test_byte_matrix_forms_transpose():
     run.set_register(3, np.arange(512).astype(np.uint8).view(np.uint32))
     run.execute()
     columns = registers(run, (1, 2))[:32].view(np.uint8).reshape(8, 4, 2, 4).transpose(2, 0, 1, 3).reshape(16, 16)
-    assert (columns.T == np.arange(256).reshape(16, 16)).all()
+    assert (np.arange(256).reshape(16, 16) == columns.T).all()
     accumulator = np.arange(128).reshape(8, 4, 2, 2).transpose(2, 0, 1, 3).reshape(16, 8)
     assert (run.memory("s")[0][4096:4224].reshape(8, 16) == accumulator.T).all()
 

@@ -1,12 +1,12 @@
 """The simulator's own formulas against the tables evaluated from CUTLASS."""
 
 import numpy as np
-from sim_programs import FIRST, QUARTER, cells, fill, matrix, registers, start, tmem
 
 from layoutalg.ir import instructions as ir
 from layoutalg.sim import mma
 from layoutalg.sim.matrices import unit_addresses
 from layoutalg.sim.mma_forms import decode
+from sim_programs import FIRST, QUARTER, cells, fill, matrix, registers, start, tmem
 
 RANDOM = np.random.default_rng(0)
 PATHS = {(1, 128): "D", (1, 64): "F", (2, 256): "A", (2, 128): "B"}

@@ -22,6 +22,9 @@ __all__ = ["arith", "func", "gpu", "ir", "jax", "llvm", "memref", "mgpu", "nvvm"
 
 Value: TypeAlias = Any  # an MLIR value
 
+# From 0.11 on, the compiler cannot read back the NVVM ops for an MMA, ld.red, a decompressing copy or movmatrix.
+READS_ALL_NVVM: bool = jax.__version_info__ < (0, 11)
+
 
 @dataclasses.dataclass(frozen=True)
 class _AbsentDevice(jax.sharding.AbstractDevice):  # type: ignore[misc]
@@ -62,7 +65,7 @@ def tracing_for(capability: tuple[int, int]) -> Iterator[None]:
     """Makes this thread trace kernels for a compute capability. Left alone, JAX assumes 9.0 where it has no GPU."""
     _start_jax_quietly()
     name = "{}.{}".format(*capability)
-    device = _AbsentDevice(f"compute capability {name}", None, "cuda", name)  # type: ignore[call-arg]
+    device = _AbsentDevice(f"compute capability {name}", None, "cuda", name)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         yield
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +39,37 @@ def arrange(code: Code, where: Ints) -> list[int]:
             where = halves[:, 0].reshape(-1, where.shape[1])
         else:
             bits.insert(0, bit)
-    words = where.reshape(len(where), -1, parts).transpose(1, 0, 2).tolist()
-    builder = _Builder(code)
-    return [builder.word(_Word(tuple(bits), tuple(map(tuple, rows)))) for rows in words]
+    tables = where.reshape(len(where), -1, parts).transpose(1, 0, 2).tolist()
+    words = [_Word(tuple(bits), tuple(map(tuple, rows))) for rows in tables]
+
+    if bits and parts > 1 and any(len(_sources(word)) > 2 and _operand_pairs(word) for word in words):
+        ways = (partial(_one_by_one, selects_first=True), _with_shared_permutes, _one_by_one)
+        return code.cheapest(("", partial(way, words=words)) for way in ways)
+    return _one_by_one(code, words)
+
+
+def _one_by_one(code: Code, words: list[_Word], selects_first: bool = False) -> list[int]:
+    return list(map(_Builder(code, selects_first).word, words))
+
+
+def _with_shared_permutes(code: Code, words: list[_Word]) -> list[int]:
+    """Words that draw on the same registers in different threads share one `prmt`, and then select its result."""
+    bits, parts = words[0].bits, len(words[0].rows[0])
+    pools: dict[frozenset[int], list[dict[int, Row]]] = {}
+
+    def shared(number: int, row: Row) -> dict[int, Row]:
+        pool = pools.setdefault(frozenset(at // parts for at in row if at >= 0), [])
+        if not (found := next((rows for rows in pool if rows.setdefault(number, row) == row), None)):
+            pool.append(found := {number: row})
+        return found
+
+    choices = [[shared(number, row) for number, row in enumerate(word.rows)] for word in words]
+    builder = _Builder(code, selects_first=False)
+
+    def register(rows: dict[int, Row]) -> int:
+        return builder.word(_Word(bits, tuple(rows.get(number, rows[min(rows)]) for number in range(1 << len(bits)))))
+
+    return [builder.word(_Word(bits, tuple((register(rows),) for rows in choice))) for choice in choices]
 
 
 def arranging_cost(code: Code, where: Ints) -> int:
@@ -52,10 +79,13 @@ def arranging_cost(code: Code, where: Ints) -> int:
 
 
 class _Builder:
-    """Builds each distinct word once, so that trees of selects share their branches and become butterflies."""
+    """Builds each distinct word once, so that trees of selects share their branches and become butterflies.
 
-    def __init__(self, code: Code) -> None:
-        self.code = code
+    With `selects_first`, whole registers are selected and then permuted, and otherwise the other way round.
+    """
+
+    def __init__(self, code: Code, selects_first: bool) -> None:
+        self.code, self.selects_first = code, selects_first
         self.built: dict[_Word, int] = {}
 
     def word(self, word: _Word) -> int:
@@ -75,19 +105,23 @@ class _Builder:
             steady = all(len({at // parts for at in column}) == 1 for column in zip(*word.rows, strict=True))
             return self._insert(word) if steady else self._select(word)
         if len(sources) <= 2:
-            return self._permute(word, sources)
+            return self._permute(word, sources[0], sources[-1], [sources[0]] * len(word.rows))
+        if self.selects_first and (pairs := _operand_pairs(word)):
+            low, high = (self.word(_Word(word.bits, tuple((pair[at],) for pair in pairs))) for at in (0, 1))
+            return self._permute(word, low, high, [pair[0] for pair in pairs])
         return self._select(word) if word.bits else self._gather_bytes(word.rows[0], sources)
 
-    def _permute(self, word: _Word, sources: list[int]) -> int:
+    def _permute(self, word: _Word, low: int, high: int, in_low: list[int]) -> int:
+        """`in_low` names, for each row, the source that the register `low` holds."""
         parts = len(word.rows[0])
         width = 4 // parts
 
-        def selector(row: Row) -> int:
-            picks = [0 if at < 0 else 4 * sources.index(at // parts) + width * (at % parts) for at in row]
+        def selector(row: Row, first: int) -> int:
+            picks = [0 if at < 0 else 4 * (at // parts != first) + width * (at % parts) for at in row]
             return sum((picks[byte // width] + byte % width) << 4 * byte for byte in range(4))
 
         result = self.code.register()
-        self.code.add(Permute(result, sources[0], sources[-1], _by_thread(word, selector)))
+        self.code.add(Permute(result, low, high, _value(word.bits, tuple(map(selector, word.rows, in_low)))))
         return result
 
     def _gather_bytes(self, row: Row, sources: list[int]) -> int:
@@ -149,6 +183,17 @@ def _sources(word: _Word) -> list[int]:
     return sorted({at // parts for row in word.rows for at in row if at >= 0})
 
 
+def _operand_pairs(word: _Word) -> list[tuple[int, int]]:
+    """Each row's two sources, with one that all rows use first. Empty if a row has more, or none."""
+    parts = len(word.rows[0])
+    used = [{at // parts for at in row if at >= 0} for row in word.rows]
+    if not all(0 < len(sources) <= 2 for sources in used):
+        return []
+    common = set.intersection(*used)
+    ordered = [sorted(sources, key=lambda source: (source not in common, source)) for sources in used]
+    return [(sources[0], sources[-1]) for sources in ordered]
+
+
 def _fixed(word: _Word, at: int, value: int) -> _Word:
     rows = tuple(row for number, row in enumerate(word.rows) if number >> at & 1 == value)
     return _Word(word.bits[:at] + word.bits[at + 1 :], rows)
@@ -174,10 +219,6 @@ def _in_pairs(rows: tuple[Row, ...]) -> tuple[Row, ...] | None:
             pairs.append(max(low, high) >> 1)
         paired.append(tuple(pairs))
     return tuple(paired)
-
-
-def _by_thread(word: _Word, value_of: Callable[[Row], int]) -> Index:
-    return _value(word.bits, tuple(map(value_of, word.rows)))
 
 
 def _spread(bits: tuple[int, ...], values: tuple[int, ...]) -> Ints:

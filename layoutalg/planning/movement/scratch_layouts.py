@@ -23,6 +23,7 @@ from layoutalg.tiles.tables import scramble
 
 _LANE_BITS = LANES.bit_length() - 1
 _ANY_SLOT = -1
+_MOVE = costs.MOVE + 1 / 64  # so that a tie goes to fewer accesses
 
 
 class Design(NamedTuple):
@@ -179,7 +180,7 @@ class _Search:
             repacks = 0 if own[: self.word_bits] == natural else max(1, strangers)
             predicated = rounds << len(slots) > 1 << len(side.slots) and which == 1
             selects = ((rounds << len(slots)) - (1 << len(side.slots))) >> self.word_bits if predicated else 0
-            total += costs.MOVE * accesses * (1 + 2 * atomic) + costs.ALU * (words * repacks + selects)
+            total += _MOVE * accesses * (1 + 2 * atomic) + costs.ALU * (words * repacks + selects)
         return total
 
     def _complete(self, forms: tuple[_Form, ...], row: list[int]) -> list[int] | None:

@@ -24,7 +24,7 @@ from layoutalg.planning.tensor_core import mma_fixes as fixes
 from layoutalg.planning.tensor_core.forms import Form, form_of
 from layoutalg.planning.tensor_core.operands import SharedOperand, TmemOperand, scale_rows
 from layoutalg.planning.tensor_core.roles import extents_of, path_of
-from layoutalg.planning.tensor_core.windows import axis_of
+from layoutalg.planning.tensor_core.windows import axis_of, cut
 
 _QUARTER = LANES * LANE
 Fit = Callable[[int, int], object]  # from a start and a width, in one CTA's columns of B, to a place or None
@@ -75,16 +75,16 @@ def cover(op: Mma, target: Target, problems: list[Problem]) -> Cover | None:
     inputs = [operand for operand in tmem.values() if operand is not d]
     for operand in inputs:
         _CUTS[operand.role](operand, form, path)
-    chosen = _cut_n(op, path, legal, d, b, tmem.get("b_scale"))
+    chosen = _cut_n(op, kind, path, legal, d, b, tmem.get("b_scale"))
     if b:
         b.check_addresses()
     lanes = _accumulator_lanes(d, path) if d and d.sound else []
     if d and d.sound and len(d.rows) * len(chosen) > 1:
         _check_disjoint(d, [n >> path.folded for n in chosen])
     for operand in inputs:
-        if operand.sound and (lanes or operand.role.endswith("scale")):
-            operand.check_addresses(repeat((0,)) if operand.role.endswith("scale") else lanes)
-    if inputs or kind.name == "i8":
+        if operand.sound:
+            operand.check_addresses(repeat((0,)) if operand.role.endswith("scale") else lanes or repeat((None,)))
+    if inputs or sparse or kind.name == "i8":
         uncut = [n] if (n := op.d.shape[1]) % legal[-1] == 0 else []  # so that mending a layout adds no warning
         _warn(op, kind, path, chosen or uncut, problems)
     return Cover(form, path, chosen, shared, tmem)
@@ -125,8 +125,10 @@ def _cut_accumulator(d: TmemOperand, path: DataPath) -> None:
 def _weight_stationary(d: TmemOperand) -> bool:
     if d.op.cta_group == 2 or not d.sound or d.tile.shape[0] != 64:
         return False
-    rows, columns = (restrict(*axis_of(d.tile, d.layout, at)) for at in (0, 1))
-    return bool(rows and columns and rows[1] == ((64, LANE),) and columns[1][-1:] == ((2, FOLD),))
+    if cut(axis_of(d.tile, d.layout, 0), 64)[0][1] != ((64, LANE),):
+        return False
+    columns = restrict(*axis_of(d.tile, d.layout, 1))
+    return columns is not None and columns[1][-1:] == ((2, FOLD),)
 
 
 def _cut_a(a: TmemOperand, form: Form, path: DataPath) -> None:
@@ -169,6 +171,7 @@ _CUTS = {"a": _cut_a, "metadata": _cut_metadata, "a_scale": _cut_scales, "b_scal
 
 def _cut_n(
     op: Mma,
+    kind: Kind,
     path: DataPath,
     legal: tuple[int, ...],
     d: TmemOperand | None,
@@ -190,9 +193,13 @@ def _cut_n(
     if not pieces:
         local = [width // group for width in legal]
         pieces = _search(list(fits.values()), n // group, local)
-        if sum(width for width, _ in pieces) < n // group:
+        if _reach(pieces) < n // group:
             _blame(fits, n // group, local, path)
             return []
+    if len(pieces) > 1 and any(_doubt(op, kind, path, width * group) for width, _ in pieces):
+        sure = [width // group for width in legal if not _doubt(op, kind, path, width)]
+        safer = _search(list(fits.values()), n // group, sure)
+        pieces = safer if _reach(safer) == n // group else pieces
     for at, operand in enumerate(fits):
         found = [places[at] for _, places in pieces]
         if operand is d:
@@ -244,9 +251,13 @@ def _search(fits: list[Fit], count: int, sizes: list[int]) -> list[Piece]:
     return best
 
 
+def _reach(pieces: list[Piece]) -> int:
+    return sum(width for width, _ in pieces)
+
+
 def _blame(fits: dict[SharedOperand | TmemOperand, Fit], count: int, sizes: list[int], path: DataPath) -> None:
     """Reports each operand that cannot be cut even on its own; or, if all can, that they disagree."""
-    stuck = {operand: sum(width for width, _ in _search([fit], count, sizes)) for operand, fit in fits.items()}
+    stuck = {operand: _reach(_search([fit], count, sizes)) for operand, fit in fits.items()}
     stuck = {operand: start for operand, start in stuck.items() if start < count}
     for operand, start in stuck.items():
         if isinstance(operand, SharedOperand):
@@ -291,20 +302,25 @@ def _check_disjoint(d: TmemOperand, columns: list[int]) -> None:
     return None
 
 
+def _doubt(op: Mma, kind: Kind, path: DataPath, n: int) -> str | None:
+    """Why an instruction of this N is not known to work, though the manual allows it."""
+    if path.folded and kind.scales and n % 64:
+        return f"no source places B's scales under data path B at N={n}, which is no multiple of 64"
+    group, in_tmem = op.cta_group, op.a.storage.memory == "tmem"
+    return doubted_shape(kind.name, group, path.height * group, n, op.metadata is not None, in_tmem)
+
+
 def _warn(op: Mma, kind: Kind, path: DataPath, chosen: list[int], problems: list[Problem]) -> None:
-    a, sparse, group = op.a.storage, op.metadata is not None, op.cta_group
-    m, in_tmem = path.height * group, a.memory == "tmem"
-    if sparse and path.height == 64:
+    a, m = op.a.storage, path.height * op.cta_group
+    if op.metadata is not None and path.height == 64:
         problems.append(
             rules.SHORT_METADATA.problem(f"sparse M={m} takes data path {path.name}, with 64 rows in a CTA")
         )
-    if in_tmem and a.element.bits < kind.slot_bits == 8:
+    if a.memory == "tmem" and a.element.bits < kind.slot_bits == 8:
         problems.append(rules.NARROW_IN_TMEM.problem(f"a is {op.a.dtype} in TMEM, a byte to each element"))
     for n in chosen:
-        doubt, step = doubted_shape(kind.name, group, m, n, sparse, in_tmem), 16 * group
-        if path.folded and kind.scales and n % 64:
-            doubt, step = f"no source places B's scales under data path B at N={n}, which is no multiple of 64", 64
-        if doubt:
+        if doubt := _doubt(op, kind, path, n):
+            step = 64 if path.folded and kind.scales else 16 * op.cta_group
             whole = op.d.shape[1] == round_up(op.d.shape[1], step)
             problems.append(rules.DOUBTED_SHAPE.problem(doubt, None if whole else partial(fixes.resized, op, 1, step)))
             return

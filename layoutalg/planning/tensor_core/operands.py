@@ -224,12 +224,13 @@ class TmemOperand(Operand):
                 return place + copy
         return None
 
-    def check_addresses(self, lanes: Iterable[Iterable[int]]) -> None:
-        """`lanes` has, for each window of rows, the lanes in which its instructions start."""
+    def check_addresses(self, lanes: Iterable[Iterable[int | None]]) -> None:
+        """`lanes` has, for each window of rows, the lanes in which its instructions start; None where any will do."""
         origin = self.layout.offset
         for row, wanted in zip(self.rows, lanes, strict=False):
             for column in {origin + row + column & _LANE_AND_PHASE: column for column in self.columns}.values():
-                for lane in wanted:
+                for given in wanted:
+                    lane = (origin + row + column) // LANE if given is None else given
                     address = self.address(row, column, lane)
                     if address is None:
                         return self._report_lane(origin + row + column, lane)

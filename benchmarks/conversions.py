@@ -1,0 +1,210 @@
+"""Register conversions beside Gluon's and JAX's: the time to plan, and the compiled code.
+
+Every contestant converts the same opaque 32-bit words, which volatile loads make and volatile stores consume, so
+that the PTX holds nothing but the conversion. It is counted and assembled, not run.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import random
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import layoutalg as la
+from benchmarks.measure import Row, race, report
+from layoutalg.backend import assemble
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # else Triton warns
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["TRITON_CACHE_DIR"] = _CACHE.name
+
+import jax  # noqa: E402
+import triton  # noqa: E402
+from jax.experimental.mosaic import gpu as mgpu  # noqa: E402
+from jaxlib.mlir import ir  # noqa: E402
+from jaxlib.mlir.dialects import llvm  # noqa: E402
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.experimental import gluon  # noqa: E402
+from triton.experimental.gluon import language as gl  # noqa: E402
+from triton.experimental.gluon._runtime import GluonASTSource  # noqa: E402
+
+import layoutalg_mosaic as lam  # noqa: E402
+from layoutalg_mosaic.packing import from_words, to_words  # noqa: E402
+
+SHAPE = (128, 128)
+_NAMES = (
+    "WGMMA WGMMA_TRANSPOSED WGMMA_ACC_32BIT WGMMA_8BIT WGMMA_UPCAST_2X WGMMA_UPCAST_4X TCGEN05 TCGEN05_TRANSPOSED "
+    "TMEM_NATIVE"
+)
+LAYOUTS = {name: la.named(name) for name in _NAMES.split()} | {
+    "FA_M64_COLLECTIVE": la.named("FA_M64_COLLECTIVE", columns=128),
+    "Strided(4)": la.Strided(4),
+}
+_MAKE = "{ .reg .b64 p; mov.b64 p, 256; ld.volatile.global.b32 $0, [p]; }"
+_USE = "{ .reg .b64 p; mov.b64 p, 512; st.volatile.global.b32 [p], $1; mov.b32 $0, 0; }"
+_MOVES = r"shfl|movmatrix|ldmatrix|stmatrix|(?:ld|st)(?:\.volatile)?\.shared"
+
+
+class Case(NamedTuple):
+    source: str
+    destination: str
+    bits: int
+
+    def copy(self) -> la.Copy:
+        return la.Copy(*(la.Fragment(SHAPE, f"u{self.bits}", LAYOUTS[name]) for name in self[:2]))
+
+
+CASES = [Case(*pair, bits) for bits in (8, 16, 32) for pair in itertools.permutations(LAYOUTS, 2)]
+
+
+class Quality(NamedTuple):
+    moves: int
+    permutes: int  # prmt, selp, and moves that pack two halves
+    barriers: int
+    scratch: int
+    registers: int
+    spills: int
+
+
+def quality(ptx: str, scratch: int) -> Quality:
+    def count(opcodes: str) -> int:
+        return len(re.findall(rf"(?m)^\s*(?:@!?%\w+\s+)?(?:{opcodes})\b", ptx))
+
+    packs = len(re.findall(r"mov\.b32\s+%\w+,\s*\{", ptx))  # ptxas makes a prmt of each
+    built = assemble(ptx)
+    return Quality(
+        count(_MOVES), count("prmt|selp") + packs, count("bar|barrier"), scratch, built.registers, built.spill_bytes
+    )
+
+
+@gluon.jit
+def _gluon_kernel(
+    source: gl.constexpr, destination: gl.constexpr, dtype: gl.constexpr, make: gl.constexpr, use: gl.constexpr
+):
+    pack: gl.constexpr = 32 // dtype.primitive_bitwidth
+    zeros = gl.zeros([128, 128], dtype, source)
+    x = gl.inline_asm_elementwise(make, "=r,r", [zeros], zeros.dtype, False, pack)
+    gl.inline_asm_elementwise(use, "=r,r", [gl.convert_layout(x, destination)], zeros.dtype, False, pack)
+
+
+def gluon_compile(case: Case) -> Any:
+    def linear(name: str) -> Any:
+        bases = dict(la.to_triton(LAYOUTS[name].bind(SHAPE)).bases)
+        return gl.DistributedLinearLayout(bases["register"], bases["lane"], bases["warp"], [], list(SHAPE))
+
+    dtype = {8: gl.uint8, 16: gl.uint16, 32: gl.uint32}[case.bits]
+    constants = {
+        "source": linear(case.source),
+        "destination": linear(case.destination),
+        "dtype": dtype,
+        "make": _MAKE,
+        "use": _USE,
+    }
+    source = GluonASTSource(_gluon_kernel, dict.fromkeys(constants, "constexpr"), constants)
+    return triton.compile(source, target=GPUTarget("cuda", 100, 32), options={"num_warps": 4})
+
+
+def gluon_quality(case: Case) -> Quality:
+    compiled = gluon_compile(case)
+    return quality(compiled.asm["ptx"], compiled.metadata.shared)
+
+
+def _mosaic_ptx(case: Case, convert: Any, scratch: int) -> str:
+    def body(context: Any, unused: Any, memory: Any) -> None:
+        word = ir.IntegerType.get_signless(32)
+        words = [llvm.inline_asm(word, [], _MAKE, "=r", has_side_effects=True) for _ in range(4 * case.bits)]
+        source, destination = (la.to_jax(LAYOUTS[name], SHAPE) for name in case[:2])
+        x = from_words(words, SHAPE, source, ir.IntegerType.get_signless(case.bits), False)
+        for value in to_words(convert(x, destination, memory)):
+            llvm.inline_asm(word, [value], _USE, "=r,r", has_side_effects=True)
+
+    memory = jax.ShapeDtypeStruct((scratch,), "uint8") if scratch else ()
+    return lam.compile_ptx(body, (), jax.ShapeDtypeStruct((1,), "int32"), memory)
+
+
+def our_quality(case: Case, scratch: int) -> Quality:
+    ptx = _mosaic_ptx(case, lambda x, layout, memory: lam.to_layout(x, layout, memory if scratch else None), scratch)
+    return _net(quality(ptx, la.plan(case.copy(), scratch_bytes=scratch).scratch_bytes), case)
+
+
+def jax_quality(case: Case) -> Quality | None:
+    """None where JAX refuses."""
+    try:
+        return _net(
+            quality(_mosaic_ptx(case, lambda x, layout, _: mgpu.FragmentedArray.to_layout(x, layout), 0), 0), case
+        )
+    except (NotImplementedError, ValueError):
+        return None
+
+
+def _net(found: Quality, case: Case) -> Quality:
+    """Without the barrier and the shuffles that Mosaic puts at the start of every kernel."""
+    if case.bits not in _EMPTY:
+        _EMPTY[case.bits] = quality(_mosaic_ptx(Case("WGMMA", "WGMMA", case.bits), lambda x, *_: x, 0), 0)
+    empty = _EMPTY[case.bits]
+    return found._replace(moves=found.moves - empty.moves, barriers=found.barriers - empty.barriers)
+
+
+_EMPTY: dict[int, Quality] = {}
+
+
+def no_worse(ours: Quality, theirs: Quality) -> bool:
+    fewer = ours.moves <= theirs.moves and ours.moves + ours.permutes <= theirs.moves + theirs.permutes
+    return fewer and (theirs.spills > 0 or ours.spills == 0)
+
+
+def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
+    """Each peer's totals over the cases that it converts, beside ours when given that peer's scratch."""
+    yield "| Conversions | By | Moves | prmt, selp | Barriers | Most scratch | Bank conflicts | Most registers | With spills |"
+    yield "|---|---|---|---|---|---|---|---|---|"
+    worse = []
+    for peer, measure in (("Gluon", gluon_quality), ("JAX", jax_quality)):
+        theirs = {case: found for case in cases if (found := measure(case))}
+        ours = {case: our_quality(case, found.scratch) for case, found in theirs.items()}
+        conflicts = sum(
+            la.plan(case.copy(), scratch_bytes=found.scratch).bank_conflicts for case, found in theirs.items()
+        )
+        for name, results, stalls in ((peer, theirs, "not counted"), ("layoutalg", ours, conflicts)):
+            moves, permutes, barriers, scratch, registers, spills = (
+                zip(*results.values(), strict=True) if results else [(0,)] * 6
+            )
+            totals = (
+                sum(moves),
+                sum(permutes),
+                sum(barriers),
+                max(scratch),
+                stalls,
+                max(registers),
+                sum(map(bool, spills)),
+            )
+            yield f"| the {len(results)} that {peer} does | {name} | {' | '.join(map(str, totals))} |"
+        worse += [
+            f"{case}: {ours[case]}; {peer}: {found}"
+            for case, found in theirs.items()
+            if not no_worse(ours[case], found)
+        ]
+    yield from ("", f"Cases with more moves, more instructions or new spills: {len(worse)}", *worse)
+
+
+def rows() -> list[Row]:
+    cases = random.Random(0).sample(CASES, 64)
+    la.plan(cases[0].copy()), gluon_compile(cases.pop(0))  # imports
+
+    def same_need_for_memory(plan: la.Plan, compiled: Any) -> bool:
+        """Neither result can be compared with the other's; ours is verified, and both must see the same problem."""
+        return compiled.metadata.shared > 0 or la.check(plan.op, scratch_bytes=0).ok
+
+    seconds = race(
+        lambda case: la.plan(case.copy()), gluon_compile, [(case, case) for case in cases], same_need_for_memory, 1
+    )
+    return [Row("plan and verify a 128x128 conversion (mean of 63)", "Gluon's compile", *seconds, 10)]
+
+
+if __name__ == "__main__":
+    print("\n".join(quality_report()) if "--quality" in sys.argv else report(rows()))
