@@ -24,7 +24,7 @@ class Gate:
         self.name = name
         self.expected = expected
         self.arrived = 0
-        self.votes = 0  # for bar.red
+        self.ayes = self.noes = 0  # for bar.red
         self.known: Array | None = None
 
     @property
@@ -48,7 +48,6 @@ class Mbarrier:
         self.current = Gate(name, expected)
         self.completed: Gate | None = None
         self.phase = 0
-        self.transactions = 0
         self.arrivers: set[int] = set()  # warps, in this phase
         self.waits: list[tuple[Array, int, int]] = []  # on the completed phase: threads, time, site
 
@@ -100,7 +99,7 @@ class Barriers:
             raise self._machine.error(BAD_BARRIER, threads[0], f"{count} more arrivals are too many for {gate}")
         gate.add(count, known)
         mbarrier.arrivers.update((threads // WARP).tolist())
-        if gate.is_open and not mbarrier.transactions:
+        if gate.is_open:
             self._check_waiters_kept_up(mbarrier, int(threads[0]))
             mbarrier.completed, mbarrier.current = gate, Gate(gate.name, gate.expected)
             mbarrier.phase += 1

@@ -67,7 +67,7 @@ class Machine:
         """`use` names what the bits are about to reach, or gives that name for the index of the first bad one."""
         if bits.defined is None or not self.hazards or (index := bits.first_undefined()) is None:
             return
-        sources = " or ".join(f"{self.describe(site)}, {text}" for site, text in bits.origins)
+        sources = " or ".join(text if site is None else f"{self.describe(site)}, {text}" for site, text in bits.origins)
         raise self.error(
             NEVER_WRITTEN,
             threads if isinstance(threads, int) else threads[index[0]],

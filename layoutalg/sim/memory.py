@@ -50,6 +50,7 @@ class Memory:
         self.regions: list[Region] = []  # only to name addresses
         self.histories: dict[Sort, History] = {}
         self.undefined_stores: list[tuple[Array, int, Origins]] = []
+        self.published: dict[int, tuple[int, Array]] = {}  # by releasing writes: the cluster's base, and what it knew
 
     @property
     def whole(self) -> Region:
@@ -57,7 +58,9 @@ class Memory:
 
     def name_address(self, address: int) -> str:
         cta, offset = divmod(int(address), self.stride)
-        text = f"byte {offset} of {self.name}" + (f" in CTA {cta}" if len(self.data) > self.stride else "")
+        text = f"byte {offset} of {self.name}" + (
+            f" in CTA {cta}" if self.space == "shared" and len(self.data) > self.stride else ""
+        )
         inside = [region for region in self.regions if 0 <= offset - region.start < region.size]
         return f"{text} (byte {offset - inside[0].start} of {inside[0].name})" if len(inside) == 1 else text
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
-Origins: TypeAlias = tuple[tuple[int, str], ...]  # (instruction, what it did that left bits undefined)
+Origins: TypeAlias = tuple[tuple[int | None, str], ...]  # (instruction, what it did that left bits undefined)
 
 MOST_ORIGINS = 3
 

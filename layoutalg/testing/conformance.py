@@ -251,7 +251,7 @@ def _launch(built: Compiled, kernel: Kernel, data: Data) -> dict[str, Array]:
     """Each global tile's bytes after the kernel, as [device, byte]."""
     tiles, blocks = global_tiles(kernel), (built.ctas, 1, 1)
     given = data.buffers | {name: np.array([start], np.int32) for name, start in data.starts.items()}
-    multimem = [at for at, name in enumerate(built.params) if name in tiles and tiles[name].multimem]
-    arrays = [given[name].copy() for name in built.params]
-    results = sim.run_ptx(built.ptx, arrays, threads=128, grid=blocks, cluster=blocks, multimem=multimem)
+    multimem = {name for name, tile in tiles.items() if tile.multimem}
+    arrays = [sim.Multimem(given[name]) if name in multimem else given[name] for name in built.params]
+    results = sim.run_ptx(built.ptx, arrays, threads=128, grid=blocks, cluster=blocks)
     return dict(zip(built.params, results, strict=True))

@@ -1,0 +1,1 @@
+"""The front end that runs PTX on the simulated GPU."""

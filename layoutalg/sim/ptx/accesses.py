@@ -1,0 +1,262 @@
+"""Loads, stores and reductions, and conversions between address spaces."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION, OUT_OF_BOUNDS
+from layoutalg.sim import memory, reductions, warps
+from layoutalg.sim.clocks import PLAIN
+from layoutalg.sim.ptx.decoding import BITS, FLOATS, INTEGERS, ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step, width
+from layoutalg.sim.ptx.operands import Address, Operand
+from layoutalg.sim.ptx.spaces import RANK_BITS, WINDOW_BITS, WINDOWS, Place
+from layoutalg.sim.ptx.state import UNSIGNED, Run
+from layoutalg.sim.ptx.syntax import Variable
+from layoutalg.sim.values import Array, Bits, bitwise, computed, join, mix, split, viewed
+
+_TYPES = (*BITS, *INTEGERS, *FLOATS, "b8", "u8", "s8")
+_SPACES = (*SHARED, "global", "local", "const", "param", "param::entry", "param::func")
+_CACHE_HINTS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
+_REDUCTIONS = ("add", "min", "max", "inc", "dec", "exch", "cas", *reductions.BITWISE)
+
+
+class _Access(NamedTuple):
+    """The modifiers that all accesses share."""
+
+    space: str
+    ordering: str
+    dtype: str
+    vector: int
+
+    @classmethod
+    def of(cls, op: Decoder) -> _Access:
+        space, ordering = op.maybe(*_SPACES), op.maybe(*ORDERINGS)
+        op.maybe(*SCOPES)
+        op.maybe(*_CACHE_HINTS)
+        while op.prefixed("L1::") or op.prefixed("L2::"):
+            pass
+        access = cls(space, ordering, op.need(*_TYPES), int(op.maybe("v2", "v4", "v8")[1:] or 1))
+        if access.size > memory.WIDEST:
+            raise op.malformed(f"no access has {access.size} bytes")
+        return access._replace(space="multimem") if op.name.startswith("multimem") else access
+
+    @property
+    def size(self) -> int:
+        return width(self.dtype) // 8 * self.vector
+
+    @property
+    def strong(self) -> bool:
+        return self.ordering not in ("", "weak")
+
+    def places(self, op: Decoder, operand: Operand) -> Callable[[Run], list[Place]]:
+        locate, space = op.address(operand, self.space), self.space
+        base = op.statement.scope.find(operand.base.text) if isinstance(operand, Address) and operand.base else None
+        of_call = isinstance(base, Variable) and base.space == "param"
+
+        def find(run: Run) -> list[Place]:
+            actual = "local" if of_call and base not in run.spaces.layout.kernel_params else space
+            return list(run.spaces.places(actual, run.active, locate(run), self.size))
+
+        return find
+
+    def reader(self, op: Decoder, operand: Operand) -> Callable[[Run], Bits]:
+        """Gives a row of bytes for each thread."""
+        readers = [op.source(item, self.dtype, loose=True) for item in op.items(operand, self.vector)]
+        return lambda run: viewed(join([read(run) for read in readers]), np.uint8)
+
+    def writer(self, op: Decoder, operand: Operand) -> Callable[[Run, list[Place], list[Bits]], None]:
+        """Takes the rows of bytes from each place."""
+        writers = [op.result(item, self.dtype, loose=True) for item in op.items(operand, self.vector)]
+
+        def write_all(run: Run, places: list[Place], parts: list[Bits]) -> None:
+            rows = parts[0]
+            if len(parts) > 1:
+                order = np.argsort(np.concatenate([np.asarray(place.rows) for place in places]))
+                rows = mix(lambda *arrays: np.concatenate(arrays)[order], *parts)
+            for write, column in zip(writers, split(viewed(rows, UNSIGNED[width(self.dtype)])), strict=True):
+                write(run, column)
+
+        return write_all
+
+
+def _rows(data: Bits, place: Place) -> Bits:
+    return data if isinstance(place.rows, slice) else data.moved(lambda array: array[place.rows])
+
+
+def _publish(run: Run, place: Place, ordering: str) -> None:
+    """A strong write leaves at its address what its thread knows: all of it, or what a fence has covered."""
+    releases = ordering in ("release", "acq_rel")
+    if not (releases or run.fenced):
+        return
+    clocks, published = run.machine.clocks, place.memories[0].published
+    for start in np.unique(place.starts).tolist():
+        known = clocks.release(run.active[place.rows][place.starts == start], relaxed=not releases)
+        published[start] = clocks.base, np.maximum(known, _published(run, place.memories[0], start))
+
+
+def _published(run: Run, source: memory.Memory, start: int) -> Array | int:
+    base, known = source.published.get(start, (run.machine.clocks.base, 0))
+    if base == run.machine.clocks.base:
+        return known
+    earlier = np.zeros_like(known)  # one column stands for all earlier clusters
+    earlier[PLAIN, -1] = np.max(known)
+    return earlier
+
+
+def _observe(run: Run, place: Place) -> None:
+    run.polled = True
+    for start in place.memories[0].published.keys() & set(place.starts.tolist()):
+        known = np.asarray(_published(run, place.memories[0], start))
+        run.machine.clocks.acquire(run.active[place.rows][place.starts == start], known)
+
+
+def _load(op: Decoder) -> Step:
+    access, (target, address) = _Access.of(op), op.operands(2)
+    find, write = access.places(op, address), access.writer(op, target)
+
+    def load(run: Run, place: Place) -> Bits:
+        if access.strong:
+            _observe(run, place)
+        sort: memory.Sort = "poll" if access.strong else "read"
+        return memory.load(run.machine, place.memories[0], run.active[place.rows], place.starts, access.size, sort)
+
+    def step(run: Run) -> None:
+        places = find(run)
+        write(run, places, [load(run, place) for place in places])
+
+    return step
+
+
+def _store(op: Decoder) -> Step:
+    access, (address, source) = _Access.of(op), op.operands(2)
+    find, read = access.places(op, address), access.reader(op, source)
+    # Stores to a multimem address must be strong to be written at all, but they carry data and not flags.
+    is_flag = access.strong and access.space != "multimem"
+
+    def step(run: Run) -> None:
+        data = read(run)
+        if access.space == "multimem":
+            if access.size not in (4, 8, 16):
+                raise run.machine.error(ILLEGAL_INSTRUCTION, run.active[0], f"it cannot store {access.size} bytes")
+            run.machine.forms.add("multimem.st")
+        for place in find(run):
+            for target in place.memories:
+                sort: memory.Sort = "atomic" if is_flag else "write"
+                memory.store(run.machine, target, run.active[place.rows], place.starts, _rows(data, place), sort)
+            if is_flag:
+                _publish(run, place, access.ordering)
+
+    return step
+
+
+def _reduce(op: Decoder) -> Step:
+    operation, access = op.need(*_REDUCTIONS), _Access.of(op)
+    op.maybe("noftz")
+    returns = op.name == "atom"
+    operands = op.operands(2 + returns + (operation == "cas"))
+    find, read = access.places(op, operands[returns]), access.reader(op, operands[-1])
+    read_expected = access.reader(op, operands[-2]) if operation == "cas" else None
+    write = access.writer(op, operands[0]) if returns else None
+
+    def step(run: Run) -> None:
+        data, places, olds = read(run), find(run), []
+        expected = run.known(read_expected(run), "a comparison") if read_expected else None
+        for place in places:
+            threads, rows = run.active[place.rows], _rows(data, place)
+            space = "multimem" if access.space == "multimem" else place.memories[0].space
+            reductions.check_reduction(run.machine, threads[0], space, operation, access.dtype, access.size)
+            if returns:
+                _observe(run, place)
+            comparand = None if expected is None else expected[place.rows]
+            olds += [
+                reductions.reduce(run.machine, target, threads, place.starts, rows, operation, access.dtype, comparand)
+                for target in place.memories
+            ]
+            _publish(run, place, access.ordering)
+        if write:
+            write(run, places, olds)
+
+    return step
+
+
+def _load_reduce(op: Decoder) -> Step:
+    operation, wide = op.need("add", "min", "max", *reductions.BITWISE), op.maybe("acc::f32")
+    access, (target, address) = _Access.of(op), op.operands(2)
+    find, write = access.places(op, address), access.writer(op, target)
+    element = reductions.element_type(access.dtype)
+
+    def load(run: Run, place: Place) -> Bits:
+        threads = run.active[place.rows]
+        copies = [memory.load(run.machine, each, threads, place.starts, access.size) for each in place.memories]
+        if operation in reductions.BITWISE:
+            return functools.reduce(functools.partial(bitwise, operation), copies)
+        numbers = [copy.values.view(element).astype(np.float32 if wide else element) for copy in copies]
+        total = functools.reduce(functools.partial(reductions.combine, operation), numbers)
+        return computed(total.astype(element).view(np.uint8), *copies)
+
+    def step(run: Run) -> None:
+        places = find(run)
+        write(run, places, [load(run, place) for place in places])
+
+    return step
+
+
+def _matrices(op: Decoder) -> Step:
+    op.aligned()
+    shape, space = op.need("m8n8", "m16n16", "m8n16", "m16n8"), op.maybe("shared", "shared::cta")
+    count = int(op.need("x1", "x2", "x4")[1]) * (2 if shape == "m16n16" else 1)
+    transposed, element = op.maybe("trans"), op.need("b16", "b8", "b8x16")
+    narrow = int(op.need("b4x16_p64", "b6x16_p32")[1]) if element == "b8x16" else 0
+    form = ".".join(filter(None, (shape, transposed, element.removesuffix("x16"))))
+    loads = op.name == "ldmatrix"
+    registers, address = op.operands(2)[:: 1 if loads else -1]
+    locate, items = op.address(address, space), op.items(registers, count)
+    writers = [op.result(item, "b32") for item in items if loads]
+    readers = [op.source(item, "b32") for item in items if not loads]
+
+    def step(run: Run) -> None:
+        everyone = run.active
+        givers = run.active = everyone[warps.address_lanes(run.machine, everyone, op.name, form, count)]
+        place, *others = run.spaces.places(space, givers, locate(run), warps.ROW_BYTES)
+        run.active, shared = everyone, run.cluster.shared
+        if others or place.memories[0] is not shared:
+            raise run.machine.error(OUT_OF_BOUNDS, givers[0], "a matrix must lie in shared memory")
+        if not loads:
+            rows = warps.registers_to_rows(join([read(run) for read in readers]), form)
+            return memory.store(run.machine, shared, givers, place.starts, rows)
+        rows = memory.load(run.machine, shared, givers, place.starts, warps.ROW_BYTES)
+        words = warps.rows_to_registers(warps.unpack_narrow(rows, narrow) if narrow else rows, form, count)
+        for write, column in zip(writers, split(words), strict=True):
+            write(run, column)
+
+    return step
+
+
+def _convert_address(op: Decoder) -> Step:
+    to_space, space, dtype = op.maybe("to"), op.need(*_SPACES), op.need("u64")
+    window = np.uint64(WINDOWS.get(space.partition("::")[0], 0) << WINDOW_BITS)
+    return op.computing(dtype, (dtype,), lambda a: computed(a.values - window if to_space else a.values + window, a))
+
+
+def _map_address(op: Decoder) -> Step:
+    op.maybe("shared::cluster")
+    dtype = op.need("u32", "u64")
+    kept = (1 << width(dtype)) - 1 ^ 0xFF << RANK_BITS
+    return op.computing(
+        dtype, (dtype, "u32"), lambda a, rank: computed(a.values & kept | rank.values << RANK_BITS, a, rank)
+    )
+
+
+BUILDERS: dict[str, Builder] = {
+    **dict.fromkeys(("ld", "ldu"), _load),
+    **dict.fromkeys(("st", "multimem.st"), _store),
+    **dict.fromkeys(("red", "atom", "multimem.red"), _reduce),
+    "multimem.ld_reduce": _load_reduce,
+    **dict.fromkeys(("ldmatrix", "stmatrix"), _matrices),
+    "cvta": _convert_address,
+    "mapa": _map_address,
+}

@@ -1,0 +1,101 @@
+"""`cvt`, between integers and floats of every width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from layoutalg.sim.ptx.decoding import FLOATS, INTEGERS, Builder, Decoder, Step, resized, shifted, width
+from layoutalg.sim.ptx.floats import clamped
+from layoutalg.sim.ptx.integers import typed
+from layoutalg.sim.ptx.logic import packed, unpacked
+from layoutalg.sim.ptx.rounding import MODES, TO_INTEGER, numbers_of, raw_of, sum_to_odd
+from layoutalg.sim.ptx.state import UNSIGNED, Run
+from layoutalg.sim.values import Array, Bits, bitwise, computed
+
+_INTEGERS = (*INTEGERS, "u8", "s8")
+_NARROW_PAIRS = {"e2m1x2": "b8", **dict.fromkeys(("e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2"), "b16")}
+_TYPES = (*_INTEGERS, *FLOATS, "tf32", *_NARROW_PAIRS)
+Convert = Callable[[Bits], Bits]
+
+
+def _saturated(values: list[int], dtype: str) -> Array:
+    size = width(dtype)
+    low = -(1 << size - 1) if dtype[0] == "s" else 0
+    return np.array([min(max(value, low), low + (1 << size) - 1) % (1 << size) for value in values], UNSIGNED[size])
+
+
+def _between_integers(op: Decoder, target: str, source: str) -> Convert:
+    if op.maybe("sat"):
+        return lambda a: computed(_saturated(typed(a, source).tolist(), target), a)
+    return lambda a: resized(a, width(target), source[0] == "s")
+
+
+def _to_integer(op: Decoder, target: str, source: str) -> Convert:
+    rounded, flush = TO_INTEGER[op.need(*(f"{mode}i" for mode in MODES))[:-1]], bool(op.maybe("ftz"))
+    op.maybe("sat")  # it always saturates
+    # The manual: a NaN gives 0, unless either type has 64 bits (and then the top bit alone is set).
+    nan = 1 << width(target) - 1 if source == "f64" or width(target) == 64 else 0
+
+    def convert(a: Bits) -> Bits:
+        numbers = rounded(numbers_of(a.values, source, flush))
+        values = _saturated([int(number) for number in np.nan_to_num(numbers).tolist()], target)
+        return computed(np.where(np.isnan(numbers), values.dtype.type(nan), values), a)
+
+    return convert
+
+
+def _to_float(op: Decoder, target: str, source: str) -> Convert:
+    whole, mode = op.maybe(*(f"{mode}i" for mode in MODES))[:-1], op.maybe(*TO_INTEGER) or "rn"
+    flush, finite, clamp = bool(op.maybe("ftz")), bool(op.maybe("satfinite")), op.maybe("sat", "relu")
+    if target == "f64" and mode != "rn" and source in ("s64", "u64"):
+        raise op.unsupported(f"rounding .{mode} to .f64")
+
+    def convert(a: Bits) -> Bits:
+        if source in _INTEGERS:
+            values = typed(a, source).astype(np.uint64 if source[0] == "u" else np.int64)
+            high, low = (values >> 32).astype(float) * 2**32, (values & 0xFFFFFFFF).astype(float)
+            numbers = high + low if target == "f64" else sum_to_odd(high, low)
+        else:
+            numbers = numbers_of(a.values, source, flush and source == "f32")
+        numbers = clamped(TO_INTEGER[whole](numbers) if whole else numbers, clamp)
+        if target == "ue8m0":  # which has no sign and no zero
+            numbers = np.maximum(np.abs(numbers), 2.0**-127)
+        return computed(raw_of(numbers, target, mode, flush and target == "f32", finite), a)
+
+    return convert
+
+
+def _halves(pair: Bits, dtype: str) -> list[Bits]:
+    if dtype == "e2m1x2":
+        return [shifted(pair, lambda x: x & 15), shifted(pair, lambda x: x >> 4)]
+    return unpacked(pair, 2)
+
+
+def _paired(low: Bits, high: Bits, dtype: str) -> Bits:
+    if dtype == "e2m1x2":
+        return bitwise("or", shifted(low, lambda x: x & 15), shifted(high, lambda x: x << 4))
+    return packed([low, high])
+
+
+def _convert(op: Decoder) -> Step:
+    target, source = op.need(*_TYPES), op.need(*_TYPES)
+    to_pair, from_pair = target.endswith("x2"), source.endswith("x2")
+    if (from_pair and not to_pair) or (to_pair and not from_pair and source != "f32"):
+        raise op.unsupported(f"a conversion from .{source} to .{target}")
+    build = _to_float if target not in _INTEGERS else _between_integers if source in _INTEGERS else _to_integer
+    convert = build(op, target.removesuffix("x2"), source.removesuffix("x2"))
+    result, *operands = op.operands(3 if to_pair and not from_pair else 2)
+    write = op.result(result, _NARROW_PAIRS.get(target, target), loose=True)
+    readers = [op.source(operand, _NARROW_PAIRS.get(source, source), loose=True) for operand in operands]
+
+    def step(run: Run) -> None:
+        values = [read(run) for read in reversed(readers)]  # the first operand goes to the upper half
+        parts = [convert(value) for value in (_halves(values[0], source) if from_pair else values)]
+        write(run, _paired(parts[0], parts[1], target) if to_pair else parts[0])
+
+    return step
+
+
+BUILDERS: dict[str, Builder] = {"cvt": _convert}

@@ -1,0 +1,143 @@
+"""Floating-point arithmetic. It is correctly rounded, also where the device only approximates."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Step, width
+from layoutalg.sim.ptx.logic import packed, unpacked
+from layoutalg.sim.ptx.operands import parse_operands
+from layoutalg.sim.ptx.rounding import MODES, numbers_of, raw_of, sum_to_odd
+from layoutalg.sim.reductions import extremum
+from layoutalg.sim.values import Array, Bits, computed
+
+_APPROXIMATED: dict[str, Callable[..., Array]] = {
+    "div": np.divide,
+    "rcp": np.reciprocal,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "ex2": np.exp2,
+    "lg2": np.log2,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+}
+
+
+def clamped(numbers: Array, how: str) -> Array:
+    """`sat` keeps a result within 0 and 1, and `relu` at or above 0."""
+    if how == "sat":
+        return np.where(numbers > 0, np.minimum(numbers, 1), 0.0)
+    return np.where(numbers <= 0, 0.0, numbers) if how else numbers
+
+
+def _elementwise(op: Decoder, dtype: str, count: int, function: Callable[..., Array], mode: str = "rn") -> Step:
+    """`function` works on float64."""
+    element, flush, clamp = dtype.removesuffix("x2"), bool(op.maybe("ftz")), op.maybe("sat", "relu")
+
+    def compute(*operands: Bits) -> Bits:
+        numbers = function(*(numbers_of(each.values, element, flush) for each in operands))
+        return computed(raw_of(clamped(numbers, clamp), element, mode, flush), *operands)
+
+    def compute_pairs(*operands: Bits) -> Bits:
+        return packed([compute(*halves) for halves in zip(*(unpacked(each, 2) for each in operands), strict=True)])
+
+    return op.computing(dtype, [dtype] * count, compute if element == dtype else compute_pairs)
+
+
+def _mode(op: Decoder, dtype: str) -> str:
+    mode = op.maybe(*MODES) or "rn"
+    if dtype == "f64" and mode != "rn":
+        raise op.unsupported(f"rounding .{mode} of .f64")
+    return mode
+
+
+def _fused(a: float, b: float, c: float) -> float:
+    if not (math.isfinite(a) and math.isfinite(b) and a and b):
+        return a * b + c
+    if not math.isfinite(c):
+        return c
+    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    try:
+        return float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+
+
+def _arithmetic(op: Decoder) -> Step:
+    dtype = op.need(*FLOATS)
+    mode = _mode(op, dtype)
+    add = np.add if dtype == "f64" else functools.partial(sum_to_odd, mode=mode)
+    fma = np.vectorize(_fused, [float]) if dtype == "f64" else lambda a, b, c: add(a * b, c)
+    functions: dict[str, Callable[..., Array]] = {"add": add, "sub": lambda a, b: add(a, -b), "mul": np.multiply}
+    return _elementwise(op, dtype, 2 if op.name in functions else 3, functions.get(op.name, fma), mode)
+
+
+def _approximated(op: Decoder) -> Step:
+    dtype = op.need(*FLOATS)
+    op.maybe("approx", "full")
+    return _elementwise(op, dtype, 2 if op.name == "div" else 1, _APPROXIMATED[op.name], _mode(op, dtype))
+
+
+def extreme(operation: str, operands: list[Array], absolute: bool, propagate: bool) -> Array:
+    """`min` or `max` with the modifiers `.abs` and `.NaN`."""
+    best = functools.reduce(functools.partial(extremum, operation), map(np.abs, operands) if absolute else operands)
+    return np.where(np.isnan(operands).any(axis=0), np.nan, best) if propagate else best
+
+
+def _extremum(op: Decoder) -> Step:
+    dtype, absolute, propagate, signed = op.need(*FLOATS), op.maybe("abs"), op.maybe("NaN"), op.maybe("xorsign")
+    count = 3 if len(parse_operands(op.statement.operands, op.statement)) == 4 else 2
+
+    def function(*operands: Array) -> Array:
+        best = extreme(op.name, list(operands), bool(absolute), bool(propagate))
+        return np.where(np.signbit(operands[0]) ^ np.signbit(operands[1]), -best, best) if signed else best
+
+    return _elementwise(op, dtype, count, function)
+
+
+def _sign(op: Decoder) -> Step:
+    """Only the sign bits change, so a NaN keeps its payload."""
+    dtype = op.need(*FLOATS)
+    if op.name != "copysign" and "ftz" in op.modifiers:
+        return _elementwise(op, dtype, 1, np.abs if op.name == "abs" else np.negative)
+    size = width(dtype)
+    signs = 1 << size - 1 | dtype.endswith("x2") << size // 2 - 1
+    rest = (1 << size) - 1 - signs
+    if op.name == "copysign":
+        return op.computing(dtype, (dtype, dtype), lambda a, b: computed(a.values & signs | b.values & rest, a, b))
+    return op.computing(
+        dtype, (dtype,), lambda a: a._replace(values=a.values & rest if op.name == "abs" else a.values ^ signs)
+    )
+
+
+def _classify(op: Decoder) -> Step:
+    dtype = op.need("f32", "f64")
+
+    def subnormal(raw: Array) -> Array:
+        return np.asarray(np.abs(numbers_of(raw, dtype)) > np.abs(numbers_of(raw, dtype, flush=True)))
+
+    tests: dict[str, Callable[[Array, Array], Array]] = {
+        "finite": lambda x, raw: np.isfinite(x),
+        "infinite": lambda x, raw: np.isinf(x),
+        "number": lambda x, raw: ~np.isnan(x),
+        "notanumber": lambda x, raw: np.isnan(x),
+        "normal": lambda x, raw: np.isfinite(x) & ~subnormal(raw),  # the manual counts zeros as normal
+        "subnormal": lambda x, raw: subnormal(raw),
+    }
+    test = tests[op.need(*tests)]
+    return op.computing("pred", (dtype,), lambda a: computed(test(numbers_of(a.values, dtype), a.values), a))
+
+
+BUILDERS: dict[str, Builder] = {
+    **dict.fromkeys(("add", "sub", "mul", "fma", "mad"), _arithmetic),
+    **dict.fromkeys(_APPROXIMATED, _approximated),
+    **dict.fromkeys(("min", "max"), _extremum),
+    **dict.fromkeys(("abs", "neg", "copysign"), _sign),
+    "testp": _classify,
+}

@@ -1,0 +1,105 @@
+"""The shape of a launch, and the special registers that tell each thread its place in it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.sim.clocks import WARP
+from layoutalg.sim.ptx.syntax import Entry
+from layoutalg.sim.values import Array
+
+MOST_THREADS = 1024
+MOST_CLUSTER_CTAS = 16
+MOST_GRID_THREADS = 1 << 31
+_DEMANDS = (".maxntid", ".reqntid", ".reqnctapercluster")
+_VECTORS = ("tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid")
+_SCALARS = ("laneid", "warpid", "cluster_ctarank", "cluster_nctarank", "dynamic_smem_size")
+SPECIAL_REGISTERS = frozenset(
+    (
+        *(f"%{name}.{axis}" for name in _VECTORS for axis in "xyz"),
+        *(f"%{name}" for name in _SCALARS),
+        *(f"%lanemask_{relation}" for relation in ("eq", "lt", "le", "gt", "ge")),
+        "WARP_SZ",
+    )
+)
+
+
+def _extents(value: Any, what: str) -> tuple[int, ...]:
+    given = integers(value, what, 1) if isinstance(value, tuple | list) else (integer(value, what, 1),)
+    if not 1 <= len(given) <= 3:
+        raise BAD_ARGUMENT.error(f"{what} is a number, or up to three as (x, y, z), not {value!r}")
+    return (*given, 1, 1)[:3]
+
+
+class Geometry(NamedTuple):
+    """Extents as (x, y, z). The grid counts blocks."""
+
+    block: tuple[int, ...]
+    cluster: tuple[int, ...]
+    grid: tuple[int, ...]
+
+    @classmethod
+    def of(cls, entry: Entry, threads: Any, grid: Any, cluster: Any) -> Geometry:
+        """Checked against what the kernel's own directives demand."""
+        demands = {name: _extents(numbers, name) for name, numbers in entry.directives.items() if name in _DEMANDS}
+        block = _extents(threads, "threads")
+        cluster = demands.get(".reqnctapercluster", (1, 1, 1)) if cluster is None else _extents(cluster, "cluster")
+        grid = cluster if grid is None else _extents(grid, "grid")
+        most = min(math.prod(demands.get(".maxntid", (MOST_THREADS,))), MOST_THREADS)
+        faults = {
+            f"a block of {entry.name} has at most {most} threads, not {math.prod(block)}": math.prod(block) > most,
+            f"{entry.name} needs threads={demands.get('.reqntid')}": demands.get(".reqntid", block) != block,
+            f"{entry.name} needs cluster={demands.get('.reqnctapercluster')}": (
+                demands.get(".reqnctapercluster", cluster) != cluster
+            ),
+            f"a cluster has at most {MOST_CLUSTER_CTAS} blocks": math.prod(cluster) > MOST_CLUSTER_CTAS,
+            f"the grid {grid} is not a whole number of clusters of {cluster}": any(map(int.__mod__, grid, cluster)),
+            f"a grid has at most {MOST_GRID_THREADS} threads here": math.prod(grid + block) > MOST_GRID_THREADS,
+        }
+        for message, broken in faults.items():
+            if broken:
+                raise BAD_ARGUMENT.error(message)
+        return cls(block, cluster, grid)
+
+    @property
+    def ctas(self) -> int:
+        return math.prod(self.cluster)
+
+    @property
+    def cta_threads(self) -> int:
+        """In whole warps. The lanes that pad the last one count as having exited."""
+        return -(-math.prod(self.block) // WARP) * WARP
+
+    def padding(self) -> Array:
+        return np.arange(self.ctas * self.cta_threads) % self.cta_threads >= math.prod(self.block)
+
+    def clusters(self, dynamic_bytes: int) -> Iterator[dict[str, Array]]:
+        """For each cluster, the special registers of its threads."""
+        ranks, threads = divmod(np.arange(self.ctas * self.cta_threads), self.cta_threads)
+        lanes, counts = threads % WARP, [whole // part for whole, part in zip(self.grid, self.cluster, strict=True)]
+        within = np.unravel_index(ranks, self.cluster, order="F")
+        below, up_to = (1 << lanes) - 1, (2 << lanes) - 1
+        scalars = dict(zip(_SCALARS, (lanes, threads // WARP, ranks, self.ctas, dynamic_bytes), strict=True))
+        masks = {"eq": 1 << lanes, "lt": below, "le": up_to, "gt": ~up_to, "ge": ~below}
+        for z, y, x in itertools.product(*map(range, reversed(counts))):
+            block = [at * size + part for at, size, part in zip((x, y, z), self.cluster, within, strict=True)]
+            place = np.unravel_index(threads % math.prod(self.block), self.block, order="F")
+            vectors: Any = (place, self.block, block, self.grid, (x, y, z), counts, within, self.cluster)
+            values = {
+                **{
+                    f"%{name}.{axis}": v[i]
+                    for name, v in zip(_VECTORS, vectors, strict=True)
+                    for i, axis in enumerate("xyz")
+                },
+                **{f"%{name}": value for name, value in scalars.items()},
+                **{f"%lanemask_{relation}": mask & 0xFFFFFFFF for relation, mask in masks.items()},
+                "WARP_SZ": WARP,
+            }
+            yield {name: np.broadcast_to(value, ranks.shape) for name, value in values.items()}

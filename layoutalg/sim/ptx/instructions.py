@@ -1,0 +1,83 @@
+"""Which builder decodes an opcode; and control flow."""
+
+from __future__ import annotations
+
+from layoutalg.diagnostics.rules.hazards import TRAP, UNSUPPORTED
+from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor
+from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
+from layoutalg.sim.ptx.operands import Name
+from layoutalg.sim.ptx.state import Run
+from layoutalg.sim.ptx.syntax import Statement
+
+_PAST_THE_END = 1 << 62
+_TMA = ("cp.async.bulk", "cp.reduce.async.bulk", "tensormap", "prefetch.tensormap", "fence.proxy.tensormap")
+
+
+def _nothing(run: Run) -> None:
+    pass
+
+
+def _branch(op: Decoder) -> Step:
+    op.maybe("uni")
+    (label,) = op.operands(1)
+    target = op.statement.scope.find(label.text) if isinstance(label, Name) else None
+    if not isinstance(target, int):
+        raise op.malformed("it does not name a label that is in scope")
+    op.target = target
+    return _nothing
+
+
+def _exit(op: Decoder) -> Step:
+    op.maybe("uni")
+    op.operands(0)
+    op.target = _PAST_THE_END
+    return _nothing
+
+
+def _trap(op: Decoder) -> Step:
+    """A call is refused only if it is made: kernels hold those of assertions and of rare slow paths."""
+    op.maybe("uni")
+    aborts = op.name == "trap" or "__assertfail" in op.statement.operands
+
+    def step(run: Run) -> None:
+        if aborts:
+            raise run.machine.error(TRAP, run.active[0], "it aborts the kernel")
+        raise run.machine.error(UNSUPPORTED, run.active[0], "function calls are not simulated")
+
+    return step
+
+
+def _hint(op: Decoder) -> Step:
+    """These change only timing, or the share of registers."""
+    op.modifiers.clear()
+    return _nothing
+
+
+_BUILDERS: dict[str, Builder] = {
+    "bra": _branch,
+    **dict.fromkeys(("ret", "exit"), _exit),
+    **dict.fromkeys(("trap", "call"), _trap),
+    **dict.fromkeys(("setmaxnreg", "nanosleep", "prefetch", "griddepcontrol"), _hint),
+    **accesses.BUILDERS,
+    **collectives.BUILDERS,
+    **conversions.BUILDERS,
+    **integers.BUILDERS,
+    **logic.BUILDERS,
+    **synchronisation.BUILDERS,
+    **tensor.BUILDERS,
+}
+
+
+def decode(statement: Statement) -> Instruction:
+    words = statement.opcode.split(".")
+    if statement.opcode.startswith(_TMA) or "expect_tx" in words or "complete_tx" in words:
+        raise UNSUPPORTED.error(f"{statement}: TMA is not simulated; fill shared memory with plain loads and stores")
+    if words[0] in floats.BUILDERS and words[-1] in FLOATS:
+        name, build = words[0], floats.BUILDERS[words[0]]
+    else:
+        name = ".".join(words[:2]) if ".".join(words[:2]) in _BUILDERS else words[0]
+        if name not in _BUILDERS:
+            raise UNSUPPORTED.error(f"{statement}: the simulator does not know the instruction {statement.opcode}")
+        build = _BUILDERS[name]
+    decoder = Decoder(statement, name)
+    return decoder.finish(build(decoder))

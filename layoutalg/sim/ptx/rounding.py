@@ -1,0 +1,59 @@
+"""Floats of any width as float64, and back under each of PTX's rounding modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype
+from layoutalg.hardware.dtypes import DTYPES
+from layoutalg.sim.values import Array
+
+TO_INTEGER: dict[str, Callable[[Array], Array]] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+MODES = ("rn", "rz", "rm", "rp")
+_TF32_FRACTION_BITS = 10
+
+
+def _flushed(numbers: Array, dtype: str) -> Array:
+    tiny = float(ml_dtypes.finfo(numpy_dtype(DTYPES[dtype])).tiny)
+    return np.where(np.abs(numbers) < tiny, np.copysign(0.0, numbers), numbers)
+
+
+def numbers_of(raw: Array, dtype: str, flush: bool = False) -> Array:
+    bits = DTYPES[dtype].bits
+    numbers = from_raw(raw & (1 << bits) - 1 if bits < 8 else raw, DTYPES[dtype]).astype(np.float64)
+    return _flushed(numbers, dtype) if flush else numbers
+
+
+def raw_of(numbers: Array, dtype: str, mode: str = "rn", flush: bool = False, finite: bool = False) -> Array:
+    """The bits of `numbers`, rounded once. `finite` turns an overflow into the largest number. NaNs are canonical."""
+    spec = DTYPES[dtype]
+    info, rounded = ml_dtypes.finfo(numpy_dtype(spec)), numbers
+    if dtype != "f64":
+        fraction_bits = _TF32_FRACTION_BITS if dtype == "tf32" else info.nmant
+        largest = min(float(info.max), (2 - 2.0**-fraction_bits) * 2.0 ** (info.maxexp - 1))
+        step = np.ldexp(1.0, np.maximum(np.frexp(numbers)[1] - 1, info.minexp) - fraction_bits)
+        rounded = TO_INTEGER[mode](numbers / step) * step
+        inwards = np.isfinite(numbers) & {"rz": True, "rm": numbers > 0, "rp": numbers < 0}.get(mode, False)
+        beyond = np.copysign(np.where(inwards | finite, largest, np.inf), numbers)
+        rounded = np.where(np.abs(rounded) > largest, beyond, rounded)
+    raw = (_flushed(rounded, dtype) if flush else rounded).astype(numpy_dtype(spec)).view(raw_dtype(spec))
+    nan = (1 << spec.bits - (dtype != "ue8m0")) - 1
+    return np.where(np.isnan(numbers), raw.dtype.type(nan), raw)
+
+
+def sum_to_odd(a: Array, b: Array, mode: str = "rn") -> Array:
+    """`a + b`, with the last bit set if it is inexact, so that rounding it to a narrower type rounds only once."""
+    total = -(-a - b) if mode == "rm" else a + b  # rounding down makes an exact zero negative
+    part = total - a
+    error = (a - (total - part)) + (b - part)
+    nudge = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)

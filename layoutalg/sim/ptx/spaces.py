@@ -1,0 +1,147 @@
+"""Where a kernel's variables and buffers lie, and which memory an address means.
+
+A generic address is a window's number times 2**40, plus an offset. Each global buffer has a window of its own, so an
+access that runs off one never lands in another. A shared address has its CTA's rank from bit 24 up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from layoutalg.diagnostics.rules import hazards
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.sim.cluster import MOST_SHARED_BYTES, Cluster
+from layoutalg.sim.machine import Machine
+from layoutalg.sim.memory import Memory, Region, locate
+from layoutalg.sim.ptx.operands import constant_bits, constant_of
+from layoutalg.sim.ptx.syntax import Entry, Variable, width_of
+from layoutalg.sim.values import Array
+
+WINDOW_BITS = 40
+RANK_BITS = 24
+WINDOWS = {"shared": 1, "local": 2, "param": 3}
+_FIRST_BUFFER = 4
+MOST_LOCAL_BYTES = 512 << 10
+
+
+class Place(NamedTuple):
+    """`rows` of an instruction's threads access `starts` of each of `memories`."""
+
+    memories: list[Memory]
+    rows: Array | slice
+    starts: Array
+
+
+def filled(name: str, data: Array, writable: bool = True) -> Memory:
+    memory = Memory(name, len(data), "global" if writable else "local")
+    memory.data[: len(data)], memory.defined[: len(data)] = data, 0xFF
+    return memory
+
+
+class AddressMap:
+    """What all clusters of a launch share. `addresses` has each variable's address within its own space."""
+
+    def __init__(self, entry: Entry, dynamic_bytes: int | None) -> None:
+        self.addresses: dict[Variable, int] = {}
+        self.buffers: list[list[Memory]] = []
+        self.multimem: set[int] = set()
+        self.kernel_params = frozenset(entry.params)
+        self.params = filled("the parameters", np.zeros(self._pack(entry.params), np.uint8), writable=False)
+        # The parameters of a call are each thread's own, like its local variables.
+        self.local_bytes = self._pack([each for each in entry.variables if each.space in ("local", "param")])
+        if self.local_bytes > MOST_LOCAL_BYTES:
+            raise hazards.OUT_OF_BOUNDS.error(f"{self.local_bytes} bytes of local memory exceed {MOST_LOCAL_BYTES}")
+        self.shared = sorted((each for each in entry.variables if each.space == "shared"), key=lambda v: not v.size)
+        static = self._pack(self.shared)
+        is_dynamic = any(not variable.size for variable in self.shared)
+        self.dynamic_bytes = max(MOST_SHARED_BYTES - static, 0) * is_dynamic if dynamic_bytes is None else dynamic_bytes
+        self.shared_bytes = static + self.dynamic_bytes
+        if self.shared_bytes > MOST_SHARED_BYTES:
+            raise BAD_ARGUMENT.error(f"{self.shared_bytes} bytes of shared memory exceed {MOST_SHARED_BYTES}")
+        for variable in entry.variables:
+            if variable.space in ("global", "const"):
+                self.addresses[variable] = self.add([filled(variable.name, _initial_bytes(variable))])
+
+    def _pack(self, variables: Sequence[Variable]) -> int:
+        end = 0
+        for variable in variables:
+            self.addresses[variable] = end + -end % variable.alignment
+            end = self.addresses[variable] + variable.size
+        return end
+
+    def add(self, copies: list[Memory], multimem: bool = False) -> int:
+        """Maps a global buffer, and returns its address."""
+        window = _FIRST_BUFFER + len(self.buffers)
+        self.buffers.append(copies)
+        if multimem:
+            self.multimem.add(window)
+        return window << WINDOW_BITS
+
+
+def _initial_bytes(variable: Variable) -> Array:
+    size, data = max((width_of(variable.dtype) or 0) // 8, 1), bytearray()
+    for token in variable.initial:
+        constant = constant_of(token)
+        bits = None if constant is None else constant_bits(constant, variable.dtype)
+        if bits is None:
+            raise hazards.UNSUPPORTED.error(f"{variable.name} starts as {token[:40]!r}; only numbers are simulated")
+        data += bits.to_bytes(size, "little")
+    return np.frombuffer(data.ljust(variable.size, b"\0"), np.uint8)
+
+
+class Spaces:
+    """The memories that one cluster sees."""
+
+    def __init__(self, machine: Machine, layout: AddressMap) -> None:
+        self.machine, self.layout = machine, layout
+        self.cluster = Cluster(machine, layout.shared_bytes)
+        self.cluster.shared.regions += [Region(v.name, layout.addresses[v], v.size) for v in layout.shared]
+        self._local = Memory("local memory", layout.local_bytes, "local", machine.ctas * machine.cta_threads)
+
+    def places(self, space: str, threads: Array, addresses: Array, size: int) -> Iterator[Place]:
+        """`space` is a state space of PTX, "multimem", or "" for generic addresses."""
+        if space.partition("::")[0] in WINDOWS:
+            yield self._within(space, threads, addresses, size, slice(None))
+            return
+        windows = (addresses + (1 << WINDOW_BITS - 1)) >> WINDOW_BITS
+        distinct = [int(windows[0])] if (windows == windows[0]).all() else np.unique(windows).tolist()
+        for window in distinct:
+            rows = slice(None) if len(distinct) == 1 else np.flatnonzero(windows == window)
+            yield self._through(space, window, threads[rows], addresses[rows] - (window << WINDOW_BITS), size, rows)
+
+    def _through(
+        self, space: str, window: int, threads: Array, offsets: Array, size: int, rows: Array | slice
+    ) -> Place:
+        machine, layout = self.machine, self.layout
+        if not space and window in WINDOWS.values():
+            return self._within(("shared::cluster", "local", "param")[window - 1], threads, offsets, size, rows)
+        if not 0 <= window - _FIRST_BUFFER < len(layout.buffers):
+            address = (window << WINDOW_BITS) + int(offsets[0]) & (1 << 64) - 1
+            raise machine.error(hazards.OUT_OF_BOUNDS, threads[0], f"address {address:#x} is in no global buffer")
+        memories = layout.buffers[window - _FIRST_BUFFER]
+        if (space == "multimem") != (window in layout.multimem):
+            given = "is a Multimem, which only" if window in layout.multimem else "is not the Multimem that"
+            message = f"{memories[0].name} {given} multimem instructions can use"
+            raise machine.error(hazards.ILLEGAL_INSTRUCTION, threads[0], message)
+        return Place(memories, rows, locate(machine, memories[0].whole, threads, offsets, size))
+
+    def _within(self, space: str, threads: Array, offsets: Array, size: int, rows: Array | slice) -> Place:
+        if space.startswith("shared"):
+            return Place([self.cluster.shared], rows, self._shared(space, threads, offsets, size))
+        memory = self._local if space == "local" else self.layout.params
+        starts = locate(self.machine, memory.whole, threads, offsets, size)
+        return Place([memory], rows, starts + threads * memory.stride if space == "local" else starts)
+
+    def _shared(self, space: str, threads: Array, addresses: Array, size: int) -> Array:
+        machine, shared = self.machine, self.cluster.shared
+        if machine.ctas == 1:
+            return locate(machine, shared.whole, threads, addresses, size)
+        # An address that names no CTA it may reach is left whole, to be reported as out of bounds.
+        own, named = threads // machine.cta_threads, addresses >> RANK_BITS
+        ranks = named.clip(0, machine.ctas - 1) if space == "shared::cluster" else own
+        offsets = np.where(named == ranks, addresses - (ranks << RANK_BITS), addresses)
+        starts: Array = locate(machine, shared.whole, threads, offsets, size) + ranks * shared.stride
+        return starts
