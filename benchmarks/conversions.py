@@ -161,7 +161,7 @@ def no_worse(ours: Quality, theirs: Quality) -> bool:
 
 def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
     """Each peer's totals over the cases that it converts, beside ours when given that peer's scratch."""
-    yield "| Conversions | By | Moves | prmt, selp | Barriers | Most scratch | Bank conflicts | Most registers | With spills |"
+    yield "| Conversions | By | Moves | prmt, selp | Barriers | Scratch | Bank conflicts | Registers | With spills |"
     yield "|---|---|---|---|---|---|---|---|---|"
     worse = []
     for peer, measure in (("Gluon", gluon_quality), ("JAX", jax_quality)):

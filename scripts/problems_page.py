@@ -23,9 +23,10 @@ Every refusal and warning has one of the codes below. `layoutalg explain CODE` p
 |---|---|
 | `code` | A stable name. |
 | `severity` | `"error"`, or `"warning"`, which leaves `report.ok` true. |
-| `origin` | `"hardware"`: it cannot work. `"layoutalg"`: not built, or a malformed value. `"unconfirmed"`: it rests on a fact that is inferred or disputed. |
+| `origin` | `"hardware"`: it cannot work. `"layoutalg"`: not built, or a malformed value. \
+`"unconfirmed"`: it rests on a fact that is inferred or disputed. |
 | `message` | What is wrong, with the numbers. |
-| `fixes` | Changed operations, each with a `description` and an `op`, that are checked to remove this problem and add none. |
+| `fixes` | Changed operations, each with a `description` and an `op`, checked to remove this problem and add none. |
 
 The examples assume `import layoutalg as la` and `import numpy as np`. The tests run them all.
 """

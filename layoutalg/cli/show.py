@@ -92,7 +92,7 @@ def show(
     if out is not None and out.suffix.lower() not in (".svg", ".txt"):
         raise USAGE.error(f"--out takes a file that ends in .svg or .txt, not {files.quoted(out)}")
     if other is not None and shape is None and _SHAPE.fullmatch(other):
-        other, shape = None, tuple(map(int, other.lower().split("x")))
+        shape, other = tuple(map(int, other.lower().split("x"))), None
     arguments, target = [thing] if other is None else [thing, other], la.hardware.target_of(target).name
     things = [drawable_in(files.text_from(argument, "a layout or a tile"), target) for argument in arguments]
     if other is None:

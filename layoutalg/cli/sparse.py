@@ -83,7 +83,7 @@ def sparse(
         "atom_rows": atom_rows,
     }
     with files.writing(out) as file:
-        np.savez(file, **arrays, **facts)
+        np.savez(file, **arrays, **facts)  # type: ignore[arg-type]
     dropped = int(nonzeros - np.count_nonzero(values))
     if as_json:
         stored = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in arrays.items()}

@@ -84,7 +84,7 @@ class Clocks:
         """For each of `views`, what it knows of each of `agents`."""
         if (views == views[0]).all():
             views = views[:1]
-        return self._rows[views, channel][:, agents]
+        return np.asarray(self._rows[views, channel][:, agents])
 
     def _merged(self, views: Array) -> Array:
         row: Array = self._rows[list(set(views.tolist()))].max(axis=0)

@@ -40,8 +40,7 @@ def unit_addresses(descriptor: int, mn_major: bool, rows: int, units: int) -> Ar
     row, byte = np.arange(rows)[:, None], UNIT * np.arange(units)
     if swizzle == ATOMS_32B:
         address = start + byte % 128 + leading * (byte // 128) + 128 * (row % 4) + stride * (row // 4)
-        swizzled: Array = address ^ (address >> 7 & 3) << 5
-        return swizzled
+        return np.asarray(address ^ (address >> 7 & 3) << 5)
     if mn_major and swizzle == 0:
         offset = stride * (byte // 16) + 16 * (row % 8) + leading * (row // 8)
     elif mn_major or swizzle == 0:
@@ -52,8 +51,7 @@ def unit_addresses(descriptor: int, mn_major: bool, rows: int, units: int) -> Ar
             byte = np.where(beyond < 0, byte, leading + beyond - start)
         offset = byte + width * (row % 8) + stride * (row // 8)
     address = start + offset
-    swizzled = address ^ (address >> 7 & width // 16 - 1) << 4
-    return swizzled
+    return np.asarray(address ^ (address >> 7 & width // 16 - 1) << 4)
 
 
 def illegal(machine: Machine, thread: int, name: str, operand: SharedOperand, reason: str) -> LayoutError:

@@ -29,7 +29,7 @@ Fetch = Callable[[], Array]  # reads an operand, when the MMA runs
 
 
 class Mma(NamedTuple):
-    """One instruction's operands. `disabled` has a bit for each lane of each CTA; the old D is halved `halvings` times."""
+    """One instruction. `disabled` has a bit for each lane of each CTA; the old D is halved `halvings` times."""
 
     kind: str
     d: TmemOperand

@@ -14,7 +14,7 @@ from layoutalg.sim.barriers import Gate
 from layoutalg.sim.clocks import WARP
 from layoutalg.sim.program_threads import WARPGROUP, Threads
 from layoutalg.sim.tmem import Transfer
-from layoutalg.sim.values import Array, Bits, computed, join, mix, split, viewed
+from layoutalg.sim.values import Array, Bits, computed, join, mix, selected, split, viewed
 
 Wait = Callable[[], str | None]  # says what its threads still wait for, or lets them go on
 StepT = TypeVar("StepT", bound=Callable[[Threads, Any], Wait | None])
@@ -44,7 +44,7 @@ def _permute(run: Threads, op: ir.Permute) -> None:
 @_runs(ir.Select)
 def _select(run: Threads, op: ir.Select) -> None:
     condition = run.index(op.condition)
-    run.write(op.result, mix(lambda yes, no: np.where(condition, yes, no), run.read(op.if_true), run.read(op.if_false)))
+    run.write(op.result, selected(condition, run.read(op.if_true), run.read(op.if_false)))
 
 
 @_runs(ir.Insert)
@@ -138,7 +138,7 @@ def _reduce(run: Threads, op: ir.Reduce) -> None:
 
 @_runs(ir.LoadMatrix)
 def _load_matrix(run: Threads, op: ir.LoadMatrix) -> None:
-    if op.form == "m8n16.b8":
+    if str(op.form) == "m8n16.b8":
         raise run.malformed("a plan has no ldmatrix that decompresses")
     lanes = warps.address_lanes(run.machine, run.active, "ldmatrix", op.form, len(op.results))
     (source,), starts = run.locate(op.address, warps.ROW_BYTES, ("shared",), lanes)

@@ -107,7 +107,7 @@ class Threads:
                 raise self.malformed(f"an index expression has no value ({type(error).__name__}: {error})") from None
         if not isinstance(value, np.ndarray) or not value.ndim:
             return np.full(len(self.active), int(value) & WORD_MASK)
-        return value if self._rows is None else value[self._rows]
+        return np.asarray(value if self._rows is None else value[self._rows])
 
     def read(self, register: int) -> Bits:
         if register in self._loading:

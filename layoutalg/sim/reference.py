@@ -76,7 +76,7 @@ def _mma(op: Mma, operands: dict[str, Array]) -> Array:
             total = np.clip(total + a[:, k : k + step] @ b[k : k + step], _S32.min, _S32.max)
         return total
     total = total + (-1) ** (op.negate_a + op.negate_b) * (a @ b)
-    return total.astype(np.int64).astype(np.int32) if op.d.dtype == "s32" else total
+    return np.asarray(total.astype(np.int64).astype(np.int32) if op.d.dtype == "s32" else total)
 
 
 def _dense(stored: Array, metadata: Array) -> Array:

@@ -58,6 +58,13 @@ def mix(move: Callable[..., Array], *operands: Bits) -> Bits:
     return Bits(values)
 
 
+def selected(condition: Array, if_true: Bits, if_false: Bits) -> Bits:
+    def select(yes: Array, no: Array) -> Array:
+        return np.where(condition, yes, no)
+
+    return mix(select, if_true, if_false)
+
+
 def computed(values: Array, *operands: Bits) -> Bits:
     """The result of arithmetic: undefined as a whole in each thread where any bit of an operand is."""
     doubts = [~operand.defined != 0 for operand in operands if operand.defined is not None]

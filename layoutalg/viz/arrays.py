@@ -31,8 +31,8 @@ def array_grid(
         leading = shape[1:-1]
         rows = Ruler(", ".join(names[:-1]), prod(shape[:-1]), lambda row: spelt(unpack(row, leading)))
         columns = Ruler(names[-1], shape[-1])
-        at = divmod(index, shape[-1])
-        return grid(rows, columns, lambda row, column: cell((*unpack(row, leading), column)), at, wordy)
+        place = divmod(index, shape[-1])
+        return grid(rows, columns, lambda row, column: cell((*unpack(row, leading), column)), place, wordy)
     size, width = prod(shape), min(prod(shape), _WRAP // 2 if wordy else _WRAP)
 
     def wrapped(row: int, column: int) -> Cell:

@@ -111,9 +111,9 @@ def _overview(page: _Page, grid: Grid) -> None:
     cells = ((grid.cell(row, column) for column in range(columns)) for row in range(rows))
     fills = ([BLACK if cell.marked else cell.fill for cell in row] for row in cells)
     paths, top = defaultdict(list), 0
-    for row, same in groupby(fills):
+    for colours, same in groupby(fills):
         height, left = sum(1 for _ in same), 0
-        for fill, run in groupby(row):
+        for fill, run in groupby(colours):
             length = sum(1 for _ in run)
             paths[fill].append(f"M{left} {top}h{length}v{height}h-{length}z")
             left += length
@@ -121,7 +121,7 @@ def _overview(page: _Page, grid: Grid) -> None:
     marks = ", outlined ones in black" * (BLACK in paths)
     page.prose(f"all {rows} x {columns} cells{marks}; the frame is enlarged below", f' fill="{_DIM}"')
     labels = {row: grid.rows.label(row) for row in _ticks(rows, down, _LINE)}
-    x = _MARGIN + max(map(_width, labels.values())) + 6
+    x: float = _MARGIN + max(map(_width, labels.values())) + 6
     for column in _ticks(columns, across, _width(grid.columns.label(columns - 1)) + 2 * _LINE):
         page.text(x + column * across, page.y, grid.columns.label(column), f' fill="{_DIM}"')
     page.y += _LINE

@@ -53,7 +53,7 @@ def test_a_kernel_needs_all_its_synchronisation(subject):
 
 @pytest.mark.parametrize("opcode", ["bar", "mbarrier.try_wait", "tcgen05.wait"])
 def test_the_adversarial_orders_expose_a_missing_wait(opcode):
-    """With hazards silenced, so that only the results can tell: in step they are right, and out of step they are not."""
+    """With hazards silenced, only the results can tell: in step they are right, and out of step they are not."""
     shown = [
         {schedule for _, schedule in differences(mutant, hazards=False)}
         for subject in ("kernel: conversion", "kernel: accumulate")

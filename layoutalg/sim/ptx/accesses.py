@@ -227,7 +227,8 @@ def _matrices(op: Decoder) -> Step:
             raise run.machine.error(OUT_OF_BOUNDS, givers[0], "a matrix must lie in shared memory")
         if not loads:
             rows = warps.registers_to_rows(join([read(run) for read in readers]), form)
-            return memory.store(run.machine, shared, givers, place.starts, rows)
+            memory.store(run.machine, shared, givers, place.starts, rows)
+            return
         rows = memory.load(run.machine, shared, givers, place.starts, warps.ROW_BYTES)
         words = warps.rows_to_registers(warps.unpack_narrow(rows, narrow) if narrow else rows, form, count)
         for write, column in zip(writers, split(words), strict=True):

@@ -57,9 +57,8 @@ def _multiply(op: Decoder) -> Step:
             high = (typed(a, dtype).astype(object) * typed(b, dtype).astype(object) >> size) % (1 << size)
             return computed(high.astype(UNSIGNED[size]), a, b)
         a, b = resized(a, width(result), signed), resized(b, width(result), signed)
-        if a.defined is not None and b.defined is None:  # a product by a power of two is how compilers shift
-            if not (b.values & b.values - 1).any():
-                return tracked(a.values * b.values, ~(~a.defined * b.values), a.origins)
+        if a.defined is not None and b.defined is None and not (b.values & b.values - 1).any():
+            return tracked(a.values * b.values, ~(~a.defined * b.values), a.origins)  # compilers shift this way
         return _carried(a.values * b.values, a, b)
 
     def multiply_add(a: Bits, b: Bits, c: Bits) -> Bits:

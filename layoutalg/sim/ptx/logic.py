@@ -13,7 +13,7 @@ from layoutalg.sim.ptx.integers import typed
 from layoutalg.sim.ptx.operands import Operand
 from layoutalg.sim.ptx.rounding import numbers_of
 from layoutalg.sim.ptx.state import UNSIGNED, Run
-from layoutalg.sim.values import Array, Bits, bitwise, computed, join, mix, origins_of, split, tracked, viewed
+from layoutalg.sim.values import Array, Bits, bitwise, computed, join, origins_of, selected, split, tracked, viewed
 from layoutalg.sim.warps import BytePicker
 
 _SCALARS = (*BITS, *INTEGERS, "f32", "f64")
@@ -194,7 +194,7 @@ def _select(op: Decoder) -> Step:
     dtype = op.need(*_SCALARS)
 
     def compute(yes: Bits, no: Bits, condition: Bits) -> Bits:
-        return _steered(mix(lambda a, b: np.where(condition.values, a, b), yes, no), condition)
+        return _steered(selected(condition.values, yes, no), condition)
 
     return op.computing(dtype, (dtype, dtype, "pred"), compute)
 

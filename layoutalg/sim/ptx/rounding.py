@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -22,9 +23,12 @@ MODES = ("rn", "rz", "rm", "rp")
 _TF32_FRACTION_BITS = 10
 
 
+def _limits(dtype: str) -> Any:
+    return ml_dtypes.finfo(numpy_dtype(DTYPES[dtype]))  # type: ignore[no-untyped-call]
+
+
 def _flushed(numbers: Array, dtype: str) -> Array:
-    tiny = float(ml_dtypes.finfo(numpy_dtype(DTYPES[dtype])).tiny)
-    return np.where(np.abs(numbers) < tiny, np.copysign(0.0, numbers), numbers)
+    return np.where(np.abs(numbers) < float(_limits(dtype).tiny), np.copysign(0.0, numbers), numbers)
 
 
 def numbers_of(raw: Array, dtype: str, flush: bool = False) -> Array:
@@ -36,7 +40,7 @@ def numbers_of(raw: Array, dtype: str, flush: bool = False) -> Array:
 def raw_of(numbers: Array, dtype: str, mode: str = "rn", flush: bool = False, finite: bool = False) -> Array:
     """The bits of `numbers`, rounded once. `finite` turns an overflow into the largest number. NaNs are canonical."""
     spec = DTYPES[dtype]
-    info, rounded = ml_dtypes.finfo(numpy_dtype(spec)), numbers
+    info, rounded = _limits(dtype), numbers
     if dtype != "f64":
         fraction_bits = _TF32_FRACTION_BITS if dtype == "tf32" else info.nmant
         largest = min(float(info.max), (2 - 2.0**-fraction_bits) * 2.0 ** (info.maxexp - 1))

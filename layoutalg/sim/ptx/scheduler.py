@@ -70,8 +70,8 @@ class Scheduler:
                 other.gathering = False
             return
         key = self._key(group.site, group.threads)
-        if other := self.ready.get(key):
-            group = _Group(group.site, np.union1d(other.threads, group.threads), min(other.turn, group.turn))
+        if ahead := self.ready.get(key):
+            group = _Group(group.site, np.union1d(ahead.threads, group.threads), min(ahead.turn, group.turn))
         self.ready[key] = group
 
     def _choose(self) -> _Group | None:
@@ -100,11 +100,13 @@ class Scheduler:
                     run.polled, group.turn = False, next(self.turns)
                     self.machine.land_a_signal()
                 self._add(_Group(target, run.active, group.turn))
-                return self._go_on(site, threads, run.active, group.turn)
+                self._go_on(site, threads, run.active, group.turn)
+                return
             if (waits := step(run)) is not None:
                 blocked = [wait.threads for wait in list(waits) if self._blocks(site, wait)]
                 if blocked or self.chance:
-                    return self._go_on(site, threads, np.concatenate([threads[:0], *blocked]), group.turn)
+                    self._go_on(site, threads, np.concatenate([threads[:0], *blocked]), group.turn)
+                    return
         self._add(_Group(stop, threads, group.turn))
 
     def _go_on(self, site: int, threads: Array, others: Array, turn: int) -> None:
