@@ -12,7 +12,7 @@ from layoutalg.hardware import TARGETS, target_of
 from layoutalg.ir import Program
 from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import Value, arith, func, gpu, ir, jax, llvm, mgpu, utils
-from layoutalg_mosaic.compiler import compile_bytecode, require_compiler, use_in_order
+from layoutalg_mosaic.compiler import compile_bytecode, require_compiler
 from layoutalg_mosaic.operands import GLOBAL, WARPGROUP, constant, inline_asm, integer
 from layoutalg_mosaic.translation import translate_program
 
@@ -43,7 +43,7 @@ class MosaicBackend:
             shapes = _byte_shapes(program)
             kernel, module = build_kernel(program, shapes, ())
             source, bytecode = str(module), _jax.lower_for_cuda(kernel, *shapes)
-        ptx = compile_bytecode(bytecode, program.target)
+        ptx = compile_bytecode(bytecode, program.target, range(len(shapes)))
         return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
 
 
@@ -68,7 +68,6 @@ def build_kernel(program: Program, shapes: Sequence[Any], written: Sequence[int]
         modules.append(context.module)
         _drop_prologue()
         parameters = [refs[order.index(number)] for number in range(len(shapes))]
-        use_in_order(parameters)
         _emit_standalone(program, dict(zip(program.params, parameters, strict=True)), refs[-1])
 
     grid, inputs = (program.cta_group, 1, 1), len(shapes) - len(written)

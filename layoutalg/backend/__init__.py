@@ -5,12 +5,18 @@ from layoutalg.backend.protocol import Backend, Capabilities, Compiled, program_
 from layoutalg.backend.ptx import InlinePtx, Operand, Pointer, inline_ptx, pointer_to, results_of
 from layoutalg.backend.toolkit import HOW_TO_GET_THE_COMPILER, Assembled, assemble, nvidia_tool, run_compiler
 from layoutalg.diagnostics.arguments import flag, integer
-from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED, COMPILER_MISSING, OPERAND_MISMATCH
+from layoutalg.diagnostics.rules.backends import (
+    BACKEND_UNSUPPORTED,
+    COMPILER_FAILED,
+    COMPILER_MISSING,
+    OPERAND_MISMATCH,
+)
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 __all__ = [
     "BACKEND_UNSUPPORTED",
     "BAD_ARGUMENT",
+    "COMPILER_FAILED",
     "COMPILER_MISSING",
     "HOW_TO_GET_THE_COMPILER",
     "OPERAND_MISMATCH",

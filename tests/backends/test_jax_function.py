@@ -20,7 +20,7 @@ KERNEL = la.Kernel([la.Copy(OUT, X), la.Copy(X, OUT, "add"), la.Copy(SOURCE, X),
 def test_the_jitted_kernel_compiles_and_its_ptx_runs(target):
     function = lam.jax_function(KERNEL, target=target)
     ptx = lam.jit_ptx(lambda a, out: function({"a": a, "out": out})["out"], A, A, target=target)
-    assert_array_equal(la.sim.run_ptx(ptx, [A[::-1].copy(), A])[0], 2 * A[::-1] + A)
+    assert_array_equal(la.sim.run_ptx(ptx, [A, A[::-1].copy()])[1], 2 * A[::-1] + A)
 
 
 def test_it_returns_what_is_written_and_packed_tiles_as_bytes():

@@ -108,7 +108,6 @@ def _published(run: Run, source: memory.Memory, start: int) -> Array | int:
 
 
 def _observe(run: Run, place: Place) -> None:
-    run.polled = True
     for start in place.memories[0].published.keys() & set(place.starts.tolist()):
         known = np.asarray(_published(run, place.memories[0], start))
         run.machine.clocks.acquire(run.active[place.rows][place.starts == start], known)

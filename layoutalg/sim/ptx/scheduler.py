@@ -22,7 +22,7 @@ from layoutalg.sim.values import Array
 
 @attrs.define(eq=False)
 class _Group:
-    """`turn` grows whenever a polling loop goes round. A `gathering` group waits for the rest of its warps."""
+    """`turn` grows as a loop goes round, so others catch up. A `gathering` group waits for the rest of its warps."""
 
     site: int
     threads: Array
@@ -96,10 +96,7 @@ class Scheduler:
                 if not len(run.active):
                     continue
             if target is not None:
-                if target <= site and run.polled:
-                    run.polled, group.turn = False, next(self.turns)
-                    self.machine.land_a_signal()
-                self._add(_Group(target, run.active, group.turn))
+                self._add(_Group(target, run.active, next(self.turns) if target <= site else group.turn))
                 self._go_on(site, threads, run.active, group.turn)
                 return
             if (waits := step(run)) is not None:

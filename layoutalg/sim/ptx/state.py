@@ -33,7 +33,6 @@ class Run:
         self.specials = specials
         self.exited = exited
         self.active = np.flatnonzero(~exited)
-        self.polled = False  # since the last backward branch: a loop that polls must let other threads run
         self.fenced = False  # some thread has run a fence, so that a relaxed write can now publish something
         self.loading: set[Register] = set()  # written by tcgen05.ld, which may land late
         self.absent: dict[Gate, Array] = {}  # from barriers that do not wait for threads that have exited

@@ -207,7 +207,6 @@ def _wait(op: Decoder) -> Step:
             passed = run.cluster.barriers.try_wait(mbarrier, threads, parity)
             if suspends and not passed:
                 return f"phase {mbarrier.phase} of {mbarrier.current}"
-            run.polled |= not passed
             return write(run, Bits(np.full(len(threads), passed)))
 
         return Wait(threads, awaited, lambda: write(run, Bits(np.zeros(len(threads), bool))))
