@@ -13,11 +13,11 @@ from layoutalg.diagnostics.rules import hazards
 from ptx_kernels import kernel
 
 _BODIES = (
-    "mad.wide.u32 w1, t, 4, g0; ld.global.v2.b16 {h0, h1}, [w1]; cvt.f32.f16 r0, h0; fma.rn.f32 r0, r0, 0f3F800000, 1.5;",
+    "mad.wide.u32 w1, t, 4, g0; ld.global.v2.b16 {h0, h1}, [w1]; cvt.f32.f16 r0, h0; max.f32 r0, 0f3F800000, 1.5;",
     "mov.b64 w0, {t, 7}; shr.s64 w0, w0, t; cvt.rn.satfinite.e4m3x2.f32 h0, t, t; setp.lt.and.s32 p0|p1, t, 3, !p2;",
     "shl.b32 r1, t, 4; stmatrix.sync.aligned.m8n8.x2.shared.b16 [r1], {t, t}; bar.red.or.pred p0, 1, 32, 1;",
     "atom.global.cas.b32 r0, [g0], 0, t; elect.sync r1|p0, -1; redux.sync.min.s32 r2, t, -1; bar.warp.sync -1;",
-    ".local .b32 depot[4]; st.local.b32 [depot+4], t; mov.u32 r0, table; lop3.b32 r0, t, t, 5, 0x80; bfe.s32 r0, t, 1, 2;",
+    ".local .b32 depot[4]; st.local.b32 [depot+4], t; mov.u32 r0, table; lop3.b32 r0, t, t, 5, 8; neg.s32 r0, t;",
 )
 KERNELS = [
     *(kernel(body, module=".const .u16 table[2] = {1, 2};") for body in _BODIES),

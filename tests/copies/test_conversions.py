@@ -113,7 +113,12 @@ def test_compiled_conversions_between_jaxs_loads_and_stores(target):
         arrays = [rng.integers(0, 1 << bits, (128, 128)).astype(f"u{bits // 8}") for *_, bits in cases]
 
         def body(context, *refs, cases=cases):
-            for (source, destination, _), given, out in zip(cases, refs, refs[len(cases) :], strict=False):
+            for (source, destination, _), *ends in zip(cases, refs, refs[len(cases) :], strict=False):
+                # JAX moves only vectors that are contiguous.
+                given, out = (
+                    mgpu.memref_transpose(ref, (1, 0)) if "TRANSPOSED" in name else ref
+                    for ref, name in zip(ends, (source, destination), strict=True)
+                )
                 if source == "STRIDED":
                     x = mgpu.FragmentedArray.load_strided(given, is_signed=False, vec_size=4)
                 else:
@@ -122,7 +127,8 @@ def test_compiled_conversions_between_jaxs_loads_and_stores(target):
 
         results = run(body, arrays, [np.zeros_like(a) for a in arrays], shape((16384,)), target=target)
         for case, found, array in zip(cases, results, arrays, strict=True):
-            assert_array_equal(found, array, str(case))
+            flips = sum("TRANSPOSED" in name for name in case[:2])
+            assert_array_equal(found, array.T if flips == 1 else array, str(case))
 
 
 @pytest.mark.compiler

@@ -22,7 +22,7 @@ from layoutalg.sim.values import Array
 
 @attrs.define(eq=False)
 class _Group:
-    """`turn` grows as a loop goes round, so others catch up. A `gathering` group waits for the rest of its warps."""
+    """`turn` grows at each loop and wait, so others catch up. A `gathering` group waits for the rest of its warps."""
 
     site: int
     threads: Array
@@ -101,8 +101,8 @@ class Scheduler:
                 return
             if (waits := step(run)) is not None:
                 blocked = [wait.threads for wait in list(waits) if self._blocks(site, wait)]
-                if blocked or self.chance:
-                    self._go_on(site, threads, np.concatenate([threads[:0], *blocked]), group.turn)
+                if self.ready or self.waiting:
+                    self._go_on(site, threads, np.concatenate([threads[:0], *blocked]), next(self.turns))
                     return
         self._add(_Group(stop, threads, group.turn))
 
