@@ -43,12 +43,13 @@ observe with the records behind it, so it cannot drift from them.
 {summary}
 
 Calibration kernels use only JAX's emitters, which JAX tests on real devices. Each is compiled, and its PTX must give
-NumPy's answer with no hazard, in step and under adversarial schedules: {kernels}. `./dev test` runs a few that between
-them cover every form, and `./dev long` runs all. "Emitted" marks the forms in the backends' conformance suite and in
-a seeded sample of random operations.
+NumPy's answer with no hazard, in step and under adversarial schedules. There are
+{kernels}.
+`./dev test` runs a few that between them cover every form, and `./dev long` runs all. The table also has every form
+that the conformance suite emits, and MMAs of each kind and data path.
 
-| Form | Evidence | JAX kernels | CUTLASS cases | Emitted |
-|---|---|---|---|---|
+| Form | Evidence | JAX kernels | CUTLASS cases |
+|---|---|---|---|
 {forms}
 
 ### What is inferred
@@ -105,7 +106,15 @@ def files():
     emitted = {form for forms in read("emitted").values() for form in forms}
 
     def evidence(form):
-        return "calibrated" if by_jax[form] else "inferred" if assumption(form) else "CUTLASS" if by_tables[form] else "manual"
+        return (
+            "calibrated"
+            if by_jax[form]
+            else "inferred"
+            if assumption(form)
+            else "CUTLASS"
+            if by_tables[form]
+            else "manual"
+        )
 
     forms = sorted({*by_jax, *by_tables, *emitted})
     grades, kinds = Counter(map(evidence, forms)), {}
@@ -117,7 +126,7 @@ def files():
     page = PAGE.format(
         summary=table((grade, meaning, grades[grade]) for grade, meaning in MEANINGS.items()),
         kernels=" and ".join(f"{len(book)} kernels on JAX {version}" for version, book in books.items()),
-        forms=table((f"`{f}`", evidence(f), by_jax[f] or "", by_tables[f] or "", "yes" * (f in emitted)) for f in forms),
+        forms=table((f"`{f}`", evidence(f), by_jax[f] or "", by_tables[f] or "") for f in forms),
         inferred=table((f"`{form}`", assumption(form)) for form in forms if evidence(form) == "inferred"),
         subjects=len(read("mutation")),
         mutants=total.total(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from layoutalg.backend import Capabilities, Compiled, program_for
 from layoutalg.hardware import TARGETS, target_of
 from layoutalg.ir import Program
 from layoutalg_mosaic import _jax
-from layoutalg_mosaic._jax import Value, arith, func, gpu, ir, jax, llvm, mgpu, utils
+from layoutalg_mosaic._jax import Value, arith, func, ir, jax, llvm, mgpu, utils
 from layoutalg_mosaic.compiler import compile_bytecode, require_compiler
 from layoutalg_mosaic.operands import GLOBAL, WARPGROUP, constant, inline_asm, integer
 from layoutalg_mosaic.translation import translate_program
@@ -87,9 +88,9 @@ def build_kernel(program: Program, shapes: Sequence[Any], written: Sequence[int]
 
 
 def _drop_prologue() -> None:
-    """Mosaic starts each kernel with a barrier, for the set-up of its own scratch. A program has done its own."""
+    """Mosaic starts each kernel with barriers, for the set-up of its own scratch. A program has done its own."""
     for operation in list(ir.InsertionPoint.current.block.operations):
-        if isinstance(operation, gpu.BarrierOp):
+        if re.search(r"gpu\.barrier|barrier\.cluster|nvvm\.cluster", str(operation)):
             operation.erase()
 
 

@@ -108,6 +108,8 @@ class Synchroniser:
         self._unlocated = 0
         self._deferred: list[Callable[[], None]] = []
         if columns:
+            if cta_group == 2:  # a CTA may allocate for the pair only once it knows that its peer has started
+                self._barrier_after(0, cluster=True)
             self._emit(ir.TmemAllocate(_SLOT, columns, cta_group, when=_FIRST_WARP))
             self._emit(ir.TmemRelinquish(cta_group, when=_FIRST_WARP))
             self._unlocated = self._now - 1

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from layoutalg.diagnostics.rules import hazards
-from layoutalg.sim.clocks import WARP
+from layoutalg.sim.clocks import PLAIN, WARP
 from layoutalg.sim.machine import Machine
 from layoutalg.sim.memory import Region
 from layoutalg.sim.tmem_order import ALL_GROUPS, COLUMNS, GROUP_LANES, TmemOrder, Use, places_of
@@ -75,6 +75,7 @@ class Tmem:
         self._allocations: list[dict[int, tuple[int, int, int]]] = [{} for _ in range(machine.ctas)]
         self._last_size = [COLUMNS] * machine.ctas
         self._relinquished = [False] * machine.ctas
+        self._last_allocation: dict[int, tuple[int, int]] = {}  # for each CTA, the thread and the time
         # What one CTA of a pair has done for both, and its peer has yet to ask for: (verb, column, columns, site).
         self._owed: list[list[tuple[str, int, int, int]]] = [[] for _ in range(machine.ctas)]
         self._cta_group: int | None = None
@@ -229,6 +230,11 @@ class Tmem:
             raise machine.error(hazards.BAD_ALLOCATION, thread, message)
         if self._relinquished[own]:
             raise machine.error(hazards.BAD_ALLOCATION, thread, "the CTA has relinquished its permit to allocate")
+        if cta_group == 2 and machine.strict and machine.hazards and not self._knows_of(thread, own ^ 1):
+            raise machine.error(
+                hazards.RACE, thread, "its peer may not have started: no barrier of the cluster is before"
+            )
+        self._last_allocation[own] = thread, machine.clocks.now
         if self._owed[own]:
             return self._follow_peer(thread, "allocate", None, columns)
         if columns > self._last_size[own] and machine.strict:  # JAX allocates in the order in which tiles are listed
@@ -248,9 +254,22 @@ class Tmem:
         machine.forms.add(f"tcgen05.alloc.cta_group::{cta_group}")
         return start
 
+    def _knows_of(self, thread: int, cta: int) -> bool:
+        clocks, size = self.machine.clocks, self.machine.cta_threads
+        return bool(clocks.horizon(PLAIN, clocks.view[[thread]], slice(cta * size, (cta + 1) * size)).any())
+
     def relinquish(self, thread: int, cta_group: int) -> None:
+        machine, own = self.machine, thread // self.machine.cta_threads
         self.ctas_of(thread, cta_group)
-        self._relinquished[thread // self.machine.cta_threads] = True
+        allocator, time = self._last_allocation.get(own, (thread, 0))
+        if machine.hazards and not machine.clocks.ordered(
+            PLAIN, np.array([thread]), np.array([allocator + machine.clocks.base]), time
+        ):
+            message = (
+                f"it is not ordered after the allocation by {machine.name_thread(allocator)}, which it would forbid"
+            )
+            raise machine.error(hazards.RACE, thread, message)
+        self._relinquished[own] = True
 
     def free(self, thread: int, address: int, columns: int, cta_group: int) -> None:
         machine, ctas = self.machine, self.ctas_of(thread, cta_group)

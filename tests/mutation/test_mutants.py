@@ -2,9 +2,11 @@
 
 import functools
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
+import layoutalg as la
 from calibration import evidence
 from effort import LONG
 from mutants import KINDS, SYNCHRONISATION, differences, mutants_of, verdict
@@ -54,10 +56,10 @@ def test_a_kernel_needs_all_its_synchronisation(subject):
 @pytest.mark.parametrize("opcode", ["bar", "mbarrier.try_wait", "tcgen05.wait"])
 def test_the_adversarial_orders_expose_a_missing_wait(opcode):
     """With hazards silenced, only the results can tell: in step they are right, and out of step they are not."""
-    shown = [
-        {schedule for _, schedule in differences(mutant, hazards=False)}
-        for subject in ("kernel: conversion", "kernel: accumulate")
-        for mutant in mutants_of(subject, 0)
-        if plan_of(subject).instructions[mutant.site].opcode.startswith(opcode)
-    ]
+    shown = []
+    for subject in ("kernel: conversion", "kernel: accumulate"):
+        for mutant in mutants_of(subject, 0):
+            if plan_of(subject).instructions[mutant.site].opcode.startswith(opcode):
+                with suppress(la.LayoutError):  # a warp that reads the allocation's address too soon goes out of bounds
+                    shown.append({schedule for _, schedule in differences(mutant, hazards=False)})
     assert any(schedules and None not in schedules for schedules in shown)

@@ -41,6 +41,7 @@ def kernel(cta_group):
     descriptor = 0x10 | n >> 3 << 17 | 8 * cta_group << 24
     operand = matrix(0, 0, 128)
     return (
+        *[barrier] * (cta_group == 2),
         ir.TmemAllocate(SLOT, 32, cta_group, when=FIRST_WARP),
         ir.MbarrierInit(MBARRIER, when=FIRST),
         ir.Barrier(),
@@ -91,12 +92,13 @@ def test_every_wait_fence_and_barrier_is_needed(cta_group, schedule):
     if schedule is None:
         fence = "missing-tmem-fence"
         assert codes == [
+            *["race"] * (cta_group == 2),
             *("race", "missing-proxy-fence", "missing-tmem-wait", fence, "race", fence),
             *("deadlock", "async-not-awaited", fence, "missing-tmem-wait", fence, "race", fence),
         ]
 
 
-@pytest.mark.parametrize("index", [11, 22])
+@pytest.mark.parametrize("index", [0, 12, 23])
 def test_a_pair_needs_the_barrier_of_the_whole_cluster(index):
     instructions = list(kernel(2))
     instructions[index] = ir.Barrier("warpgroup")
