@@ -46,7 +46,7 @@ def test_every_named_register_layout_with_every_named_tmem_layout(name, bits):
             tile = la.TmemTile(shape, DTYPES[bits], packing, layout=name)
             pairs += [(tile, x) for x in fitting_fragments(shape, DTYPES[bits]).values() if tile.columns <= 512]
     assert len(pairs) >= 18
-    step = effort(13, 1)
+    step, pairs = effort(13, 1), [(tile, x) for tile, x in pairs if x.registers <= effort(128, 4096)]
     for tile, x in pairs[(bits + len(name)) % step :: step]:
         assert "tcgen05.ld" in la.plan(la.Copy(tile, x)).counts()
         assert "tcgen05.st" in la.plan(la.Copy(x, tile)).counts()

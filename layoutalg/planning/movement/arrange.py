@@ -66,8 +66,13 @@ def _with_shared_permutes(code: Code, words: list[_Word]) -> list[int]:
     choices = [[shared(number, row) for number, row in enumerate(word.rows)] for word in words]
     builder = _Builder(code, selects_first=False)
 
+    registers: dict[int, int] = {}
+
     def register(rows: dict[int, Row]) -> int:
-        return builder.word(_Word(bits, tuple(rows.get(number, rows[min(rows)]) for number in range(1 << len(bits)))))
+        if id(rows) not in registers:
+            first = rows[min(rows)]
+            registers[id(rows)] = builder.word(_Word(bits, tuple(rows.get(at, first) for at in range(1 << len(bits)))))
+        return registers[id(rows)]
 
     return [builder.word(_Word(bits, tuple((register(rows),) for rows in choice))) for choice in choices]
 
