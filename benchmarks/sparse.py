@@ -109,9 +109,9 @@ def _footprint(function: Callable[[Any], Any], given: np.ndarray) -> tuple[int, 
     return given.nbytes, seconds, peak - output
 
 
-def growth_report(found: list[Growth]) -> str:
+def growth_report() -> str:
     lines = ["| Work | Input | Time | Growth in time | Memory beyond input and output |", "|---|---|---|---|---|"]
-    for work, inputs, seconds, extras in found:
+    for work, inputs, seconds, extras in growth():
         sizes, room = (", ".join(f"{count / 2**20:.4g} MiB" for count in pair) for pair in (inputs, extras))
         lines.append(
             f"| {work} | {sizes} | {', '.join(map(duration, seconds))} | {seconds[1] / seconds[0]:.1f}x | {room} |"
@@ -120,4 +120,4 @@ def growth_report(found: list[Growth]) -> str:
 
 
 if __name__ == "__main__":
-    print(report(rows()), growth_report(growth()), sep="\n\n")
+    print(report(rows()), growth_report(), sep="\n\n")

@@ -65,7 +65,7 @@ both release 9.1 and release 9.4 of the manual, which differ.
 
 ## Planted bugs
 
-Each mutant is one of {subjects} real plans with one thing changed. Of {mutants:,} mutants the verifier catches {caught:,}
+Each mutant is one of {subjects} real plans with one thing changed. The verifier catches {caught:,} of {mutants:,}
 ({share:.1%}). Each survivor leaves the same bits as the original, on random inputs and under five schedules.
 
 | Change | Mutants | Wrong data | Hazard | Ill formed | Survived |

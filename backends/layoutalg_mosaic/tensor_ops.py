@@ -50,7 +50,8 @@ def tensor_op(operands: Operands, instruction: plan.Instruction) -> list[Value] 
             )
         case plan.TmemMma() if READS_ALL_NVVM:
             _mma(operands, instruction)
-        case plan.TmemLoadReduce(dtype="f32" | "u32") if READS_ALL_NVVM:  # the op has no signed form
+        # The op has no signed form.
+        case plan.TmemLoadReduce(dtype="f32" | "u32") if READS_ALL_NVVM:
             return _load_reduce(operands, instruction)
         case plan.TmemWait(access):
             nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD if access == "ld" else nvvm.Tcgen05WaitKind.STORE)
@@ -78,6 +79,8 @@ def _load_reduce(operands: Operands, load: plan.TmemLoadReduce) -> list[Value]:
         nvvm.ReductionKind[load.reduce.upper()],
         operands.llvm_pointer(load.address),
         offset=None if load.half_offset is None else constant(load.half_offset, 64),
+        abs=load.absolute,
+        nan=load.propagate_nan,
     )
     values = [*(llvm.extractelement(loaded, operands.index(number)) for number in range(count)), extreme]
     return [arith.bitcast(integer(32), value) for value in values] if load.dtype == "f32" else values

@@ -136,8 +136,8 @@ class _Writer:
             case ops.Insert(_, base, source, from_bit, to_bit, width):
                 shift = f"shr.u32 t, {use(source)}, {index(from_bit)};"
                 return _block(".reg .b32 t;", shift, f"bfi.b32 $0, t, {use(base)}, {index(to_bit)}, {width};")
-            case ops.Extremum(_, left, right, reduce, dtype):
-                return f"{reduce}.{dtype} $0, {use(left)}, {use(right)};"
+            case ops.Extremum(_, left, right, reduce, dtype, propagate_nan):
+                return f"{reduce}{'.NaN' * propagate_nan}.{dtype} $0, {use(left)}, {use(right)};"
         return None
 
     def access(self, instruction: ops.Instruction) -> str | None:
@@ -186,8 +186,9 @@ class _Writer:
             case ops.TmemLoad(_, address, shape, num, packed, half_offset):
                 opcode = f"tcgen05.ld.sync.aligned.{shape}.x{num}{'.pack::16b' * packed}.b32"
                 return f"{opcode} {_vector(self.results)}, {self.at(address)}{_half(half_offset)};"
-            case ops.TmemLoadReduce(_, _, address, shape, num, reduce, dtype, half_offset):
-                opcode = f"tcgen05.ld.red.sync.aligned.{shape}.x{num}.{reduce}.{dtype}"
+            case ops.TmemLoadReduce(_, _, address, shape, num, reduce, dtype, half_offset, absolute, propagate_nan):
+                how = f"{reduce}{'.abs' * absolute}{'.NaN' * propagate_nan}"
+                opcode = f"tcgen05.ld.red.sync.aligned.{shape}.x{num}.{how}.{dtype}"
                 *loaded, reduced = self.results
                 return f"{opcode} {_vector(loaded)}, {reduced}, {self.at(address)}{_half(half_offset)};"
             case ops.TmemStore(sources, address, shape, num, packed, half_offset):

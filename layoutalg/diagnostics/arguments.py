@@ -40,6 +40,7 @@ def integers(values: Any, what: str, minimum: int | None = None) -> tuple[int, .
 
 
 def flag(value: Any, what: str) -> bool:
+    """`value` as a plain bool. NumPy's count; 0 and 1 do not."""
     if value is True or value is False or getattr(getattr(value, "dtype", None), "kind", None) == "b":
         return bool(value)
     raise BAD_ARGUMENT.error(f"{what} must be True or False, not {value!r}")

@@ -49,6 +49,8 @@ class Instruction:
 
 @attrs.frozen
 class Constant(Instruction):
+    """The same 32 bits in every thread."""
+
     NAME = "mov"
     result: Register
     value: int
@@ -67,6 +69,8 @@ class Permute(Instruction):
 
 @attrs.frozen
 class Select(Instruction):
+    """`if_true` in the threads where `condition` is not 0, and `if_false` in the others."""
+
     NAME = "selp"
     result: Register
     condition: Index
@@ -89,7 +93,7 @@ class Insert(Instruction):
 
 @attrs.frozen
 class Extremum(Instruction):
-    """The smaller or larger of two values. A NaN loses to a number."""
+    """The smaller or larger of two values. A NaN loses to a number, unless `propagate_nan`."""
 
     NAME = "minmax"
     result: Register
@@ -97,6 +101,7 @@ class Extremum(Instruction):
     right: Register
     reduce: Literal["min", "max"]
     dtype: Literal["f32", "s32", "u32"]
+    propagate_nan: bool = False
 
 
 @attrs.frozen
@@ -177,6 +182,8 @@ class LoadMatrix(Instruction):
 
 @attrs.frozen
 class StoreMatrix(Instruction):
+    """`stmatrix`, with operands as for `LoadMatrix`."""
+
     NAME = "stmatrix"
     sources: tuple[Register, ...]
     address: Address
@@ -209,10 +216,14 @@ class TmemLoadReduce(Instruction):
     reduce: Literal["min", "max"]
     dtype: Literal["f32", "s32", "u32"]
     half_offset: int | None = None
+    absolute: bool = False
+    propagate_nan: bool = False
 
 
 @attrs.frozen
 class TmemStore(Instruction):
+    """`tcgen05.st`, with operands as for `TmemLoad`."""
+
     NAME = "tcgen05.st"
     sources: tuple[Register, ...]
     address: Address
@@ -265,6 +276,8 @@ class TmemAllocate(Instruction):
 
 @attrs.frozen
 class TmemRelinquish(Instruction):
+    """Gives up the right to allocate, so that other CTAs can."""
+
     NAME = "tcgen05.relinquish_alloc_permit"
     cta_group: int = 1
 
@@ -288,12 +301,16 @@ class TmemFree(Instruction):
 
 @attrs.frozen
 class TmemWait(Instruction):
+    """Waits for all the warp's earlier TMEM loads, or stores."""
+
     NAME = "tcgen05.wait"
     access: Literal["ld", "st"]
 
 
 @attrs.frozen
 class TmemFence(Instruction):
+    """Ties the thread's `tcgen05` instructions to the synchronisation that follows it, or precedes it."""
+
     NAME = "tcgen05.fence"
     side: Literal["before_thread_sync", "after_thread_sync"]
 
@@ -315,6 +332,8 @@ class Barrier(Instruction):
 
 @attrs.frozen
 class MbarrierInit(Instruction):
+    """Sets up the 8 bytes at `address` as an mbarrier, each of whose phases takes `arrivals`."""
+
     NAME = "mbarrier.init"
     address: Address
     arrivals: int = 1

@@ -110,7 +110,10 @@ class Copy(Operation):
 
 @attrs.frozen(repr=False)
 class ReduceLoad(Operation):
-    """`tcgen05.ld.red`: copies a TMEM matrix to the fragment `dst`, and each row's extreme to the fragment `rows`."""
+    """`tcgen05.ld.red`: copies a TMEM matrix to the fragment `dst`, and each row's extreme to the fragment `rows`.
+
+    For f32, `absolute` takes the extreme of the magnitudes. A NaN loses to a number, unless `propagate_nan`.
+    """
 
     ROLES = ("src", "dst", "rows")
 
@@ -118,6 +121,8 @@ class ReduceLoad(Operation):
     dst: Tile
     rows: Tile
     reduce: str = attrs.field(default="max", converter=_extremum)
+    absolute: bool = attrs.field(default=False, kw_only=True, **_flag("absolute"))
+    propagate_nan: bool = attrs.field(default=False, kw_only=True, **_flag("propagate_nan"))
 
     def _written(self) -> tuple[str, ...]:
         return ("dst", "rows")

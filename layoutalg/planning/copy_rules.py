@@ -210,6 +210,8 @@ def _bad_row_reduction(op: ReduceLoad) -> str:
     src, rows = op.src, op.rows
     if src.memory != "tmem" or len(src.shape) != 2 or src.dtype not in ("f32", "s32", "u32") or src.shape[1] < 4:
         return f"the source must be a TMEM matrix of f32, s32 or u32 with at least 4 columns, not {src!r}"
+    if (op.absolute or op.propagate_nan) and src.dtype != "f32":
+        return f"absolute and propagate_nan are for f32, not {src.dtype}"
     if not all(isinstance(tile, Fragment) and not tile.storage.splat for tile in (op.dst, rows)):
         return "dst and rows must be fragments, and not splats"
     if (rows.shape, rows.dtype, rows.cta_split) != (src.shape[:1], src.dtype, src.cta_split):

@@ -14,7 +14,7 @@ from layoutalg.sim.barriers import Gate
 from layoutalg.sim.clocks import WARP
 from layoutalg.sim.program_threads import WARPGROUP, Threads
 from layoutalg.sim.tmem import Transfer
-from layoutalg.sim.values import Array, Bits, computed, join, mix, selected, split, viewed
+from layoutalg.sim.values import Array, Bits, join, mix, selected, split, viewed
 
 Wait = Callable[[], str | None]  # says what its threads still wait for, or lets them go on
 StepT = TypeVar("StepT", bound=Callable[[Threads, Any], Wait | None])
@@ -64,18 +64,17 @@ def _insert(run: Threads, op: ir.Insert) -> None:
     run.write(op.result, mix(insert, run.read(op.base), run.read(op.source)))
 
 
-def _extremum_of(run: Threads, operands: Sequence[Bits], operation: str, dtype: str) -> Bits:
-    if operation not in ("min", "max") or dtype not in ("f32", "s32", "u32"):
-        raise run.malformed(f"there is no {operation}.{dtype}")
-    best, *others = (operand.values.view(reductions.element_type(dtype)) for operand in operands)
-    for other in others:
-        best = reductions.extremum(operation, best, other)
-    return computed(best.view(np.uint32), *operands)
+def _extremum_of(run: Threads, operands: Sequence[Bits], op: ir.Extremum | ir.TmemLoadReduce) -> Bits:
+    absolute = isinstance(op, ir.TmemLoadReduce) and op.absolute
+    types = ("f32",) if absolute or op.propagate_nan else ("f32", "s32", "u32")
+    if op.reduce not in ("min", "max") or op.dtype not in types:
+        raise run.malformed(f"there is no such {op.reduce}.{op.dtype}")
+    return reductions.row_extreme(operands, op.reduce, op.dtype, absolute, op.propagate_nan)
 
 
 @_runs(ir.Extremum)
 def _extremum(run: Threads, op: ir.Extremum) -> None:
-    run.write(op.result, _extremum_of(run, (run.read(op.left), run.read(op.right)), op.reduce, op.dtype))
+    run.write(op.result, _extremum_of(run, (run.read(op.left), run.read(op.right)), op))
 
 
 @_runs(ir.Shuffle)
@@ -178,7 +177,7 @@ def _tmem_load_reduce(run: Threads, op: ir.TmemLoadReduce) -> None:
 
     def deliver(words: Bits) -> None:
         columns = split(words)
-        write(join([*columns, _extremum_of(run, columns, op.reduce, op.dtype)]))
+        write(join([*columns, _extremum_of(run, columns, op)]))
 
     run.tmem.load(run.active, *run.tmem_addresses(op.address), transfer, deliver)
 

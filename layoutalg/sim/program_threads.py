@@ -97,7 +97,8 @@ class Threads:
     def index(self, index: Index) -> Array:
         """The value of an expression in each active thread."""
         if type(index) is Binary and index.op == "+" and type(index.right) is int:  # most addresses; not worth keeping
-            return (self.index(index.left) + (index.right & WORD_MASK)) & WORD_MASK
+            moved: Array = (self.index(index.left) + (index.right & WORD_MASK)) & WORD_MASK
+            return moved
         value = self._evaluated.get(index)
         if value is None:
             try:
@@ -107,7 +108,7 @@ class Threads:
                 raise self.malformed(f"an index expression has no value ({type(error).__name__}: {error})") from None
         if not isinstance(value, np.ndarray) or not value.ndim:
             return np.full(len(self.active), int(value) & WORD_MASK)
-        return np.asarray(value if self._rows is None else value[self._rows])
+        return value if self._rows is None else value[self._rows]
 
     def read(self, register: int) -> Bits:
         if register in self._loading:

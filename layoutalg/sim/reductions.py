@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from layoutalg.hardware.bits import numpy_dtype
 from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.sim.machine import Machine
 from layoutalg.sim.memory import Memory, note
-from layoutalg.sim.values import Array, Bits, bitwise
+from layoutalg.sim.values import Array, Bits, bitwise, computed
 
 BITWISE = ("and", "or", "xor")
+_NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
 _HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 
 
@@ -57,6 +59,17 @@ def extremum(operation: str, left: Array, right: Array) -> Array:
         if left.dtype.kind not in "iu":
             first |= np.isnan(right) | ((left == right) & (np.signbit(left) == (operation == "min")))
     return np.where(first, left, right)
+
+
+def extreme(operation: str, operands: Sequence[Array], absolute: bool = False, propagate: bool = False) -> Array:
+    """Of several, with the modifiers `.abs` and `.NaN`."""
+    best = functools.reduce(functools.partial(extremum, operation), map(np.abs, operands) if absolute else operands)
+    return np.where(np.isnan(operands).any(axis=0), _NAN, best) if propagate else best
+
+
+def row_extreme(columns: Sequence[Bits], operation: str, dtype: str, absolute: bool, propagate: bool) -> Bits:
+    numbers = [column.values.view(element_type(dtype)) for column in columns]
+    return computed(extreme(operation, numbers, absolute, propagate).view(np.uint32), *columns)
 
 
 def flushed(values: Array) -> Array:

@@ -21,6 +21,7 @@ _REDUCTIONS: dict[str, Any] = {
 }
 _KEPT_PAIRS = np.array([(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)])
 _S32 = np.iinfo(np.int32)
+_NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)  # the one that the hardware makes
 _I8_DEPTH = 32  # the K of one dense instruction
 
 
@@ -40,7 +41,10 @@ def numbers_for(op: Operation, role: str, random: np.random.Generator) -> Array:
     if isinstance(op, ReduceLoad) and element.category != "unsigned":
         # Rows of one sign tell a float's order from an integer's.
         sides = random.integers(-1, 2, (tile.shape[0], *[1] * (len(tile.shape) - 1)))
-        return random.integers(-(1 << 20), 1 << 20, tile.shape) + (sides << 20)
+        numbers = random.integers(-(1 << 20), 1 << 20, tile.shape) + (sides << 20)
+        if tile.dtype != "f32":
+            return numbers
+        return np.where(random.random(tile.shape) < 0.1 / tile.shape[-1], _NAN, numbers.astype(np.float32))
     if element.category == "float":
         largest = 2 if role in ("a", "b") else 1 << 20 if isinstance(op, Copy) and element.bits >= 32 else 100
         return random.integers(-largest, largest + 1, tile.shape)
@@ -57,7 +61,9 @@ def results(op: Operation, operands: dict[str, Array]) -> dict[str, Array]:
     if isinstance(op, Mma):
         return {"d": _mma(op, {role: array.astype(np.float64) for role, array in operands.items()})}
     if isinstance(op, ReduceLoad):
-        return {"dst": operands["src"], "rows": _REDUCTIONS[op.reduce].reduce(operands["src"], axis=1)}
+        extreme = _REDUCTIONS[op.reduce] if op.propagate_nan else getattr(np, f"f{op.reduce}")
+        rows = extreme.reduce(np.abs(operands["src"]) if op.absolute else operands["src"], axis=1)
+        return {"dst": operands["src"], "rows": np.where(np.isnan(rows), _NAN, rows) if op.propagate_nan else rows}
     assert isinstance(op, Copy)
     return {"dst": _REDUCTIONS[op.reduce](operands["dst"], operands["src"]) if op.reduce else operands["src"]}
 

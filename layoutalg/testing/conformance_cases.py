@@ -173,6 +173,8 @@ def _row_reductions() -> Parts:
         layout, rows = ("TMEM_NATIVE", "TCGEN05_ROW") if shape[0] == 128 else (Strided(2), "WGMMA_ROW")
         tiles = TmemTile(shape, dtype), Fragment(shape, dtype, layout), Fragment(shape[:1], dtype, rows)
         yield f"{reduce}_{dtype}", ReduceLoad(*tiles, reduce)
+        if dtype == "f32":
+            yield "absmax_f32", ReduceLoad(*tiles, reduce, absolute=True, propagate_nan=True)
 
 
 def _operand(rows: int, k: int, dtype: str, width: int = 16, **options: Any) -> SmemTile:

@@ -3,6 +3,7 @@
 import random
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 import layoutalg as la
@@ -36,7 +37,7 @@ def test_no_two_live_tiles_share_a_cell(seed):
     lifetimes = {name: tuple(sorted(rng.choices(range(5), k=2))) for name in tiles if rng.random() < 0.7}
     allocation, cells = allocate(tiles, lifetimes), {}
     for name, placement in allocation.placements.items():
-        places = tiles[name].addresses()[..., :2].reshape(-1, 2) + (placement.lane, placement.column)
+        places = np.add(tiles[name].addresses()[..., :2].reshape(-1, 2), (placement.lane, placement.column))
         assert placement.column % 4 == 0
         assert places[:, 1].max() < allocation.columns
         cells[name] = set(map(tuple, places.tolist()))

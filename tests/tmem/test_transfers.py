@@ -149,6 +149,15 @@ def test_a_load_also_gives_each_rows_extreme(reduce):
     assert_array_equal(results["rows"], getattr(values, reduce)(axis=1))
 
 
+@pytest.mark.parametrize("run", [la.simulate, pytest.param(compiled, marks=pytest.mark.compiler)])
+@pytest.mark.parametrize(("propagate_nan", "function"), [(False, np.nanmax), (True, np.max)])
+def test_a_rows_largest_magnitude(propagate_nan, function, run):
+    values = np.random.default_rng(0).normal(size=(128, 40)).astype(np.float32)
+    values[[3, 7], [0, 39]] = np.nan
+    kernel = la.Kernel.around(reducing_load(absolute=True, propagate_nan=propagate_nan))
+    assert_array_equal(run(kernel, {"src_in": values}, target="sm_103a")["rows_out"], function(np.abs(values), axis=1))
+
+
 def test_a_reducing_load_names_the_targets_that_have_it():
     (problem,) = la.check(reducing_load()).problems
     assert "sm_103a" in problem.message

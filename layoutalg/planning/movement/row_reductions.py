@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,33 +31,27 @@ def expand_reduce_load(code: Code, op: ReduceLoad, registers: Registers) -> None
     for transfer in cover:
         results, result = code.registers(transfer.num), code.register()
         address = transfer.address(cells)
-        code.add(
-            TmemLoadReduce(
-                results, result, address, transfer.shape, transfer.num, *how, transfer.half_offset, when=transfer.when
-            )
-        )
+        form = transfer.shape, transfer.num, *how, transfer.half_offset, op.absolute, op.propagate_nan
+        code.add(TmemLoadReduce(results, result, address, *form, when=transfer.when))
         loaded += results
         partial_results.append(result)
 
-    extreme = partial_results[0]
-    for other in partial_results[1:]:
-        extreme = _extremum(code, extreme, other, how)
+    def better(left: int, right: int) -> int:
+        code.add(Extremum(result := code.register(), left, right, *how, op.propagate_nan))
+        return result
+
+    extreme = functools.reduce(better, partial_results)
     if cover[0].half_offset is not None:
         code.add(
             Shuffle(other := code.register(), extreme, binary("^", binary("&", THREAD, LANES - 1), TMEM_HALF_QUARTER))
         )
-        extreme = _extremum(code, extreme, other, how)
+        extreme = better(extreme, other)
 
     atoms = np.maximum(tmem.atoms_of(cells, cover), NOTHING)
     values = Held(atoms, np.broadcast_to(np.array(loaded), atoms.shape))
     rows = Held(atoms[:, :1] // width, np.full((THREADS, 1), extreme))
     write_fragment(code, op.dst, registers, lambda trial, wanted: exchange(trial, (height, width, 1), values, wanted))
     write_fragment(code, op.rows, registers, lambda trial, wanted: exchange(trial, (height, 1), rows, wanted))
-
-
-def _extremum(code: Code, left: int, right: int, how: tuple[Any, Any]) -> int:
-    code.add(Extremum(result := code.register(), left, right, *how))
-    return result
 
 
 def _cover(cells: Cells, width: int) -> Iterator[Transfer]:

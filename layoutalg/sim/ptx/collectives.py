@@ -11,7 +11,6 @@ from layoutalg.diagnostics.rules.hazards import WARP_DIVERGENCE
 from layoutalg.sim import reductions, warps
 from layoutalg.sim.clocks import WARP
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
-from layoutalg.sim.ptx.floats import extreme
 from layoutalg.sim.ptx.operands import Operand
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.values import Array, Bits, computed, tracked
@@ -81,7 +80,7 @@ def _reduce(op: Decoder) -> Step:
 
     def total(values: Array) -> Array:
         if operation in ("min", "max"):
-            return extreme(operation, list(values[:, None]), absolute, propagate)
+            return reductions.extreme(operation, list(values[:, None]), absolute, propagate)
         combine = np.add if operation == "add" else getattr(np, f"bitwise_{operation}")
         return np.asarray(functools.reduce(combine, values[:, None]))
 

@@ -13,7 +13,7 @@ from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.logic import packed, unpacked
 from layoutalg.sim.ptx.operands import parse_operands
 from layoutalg.sim.ptx.rounding import MODES, numbers_of, raw_of, sum_to_odd
-from layoutalg.sim.reductions import extremum
+from layoutalg.sim.reductions import extreme
 from layoutalg.sim.values import Array, Bits, computed
 
 _APPROXIMATED: dict[str, Callable[..., Array]] = {
@@ -82,12 +82,6 @@ def _approximated(op: Decoder) -> Step:
     dtype = op.need(*FLOATS)
     op.maybe("approx", "full")
     return _elementwise(op, dtype, 2 if op.name == "div" else 1, _APPROXIMATED[op.name], _mode(op, dtype))
-
-
-def extreme(operation: str, operands: list[Array], absolute: bool, propagate: bool) -> Array:
-    """`min` or `max` with the modifiers `.abs` and `.NaN`."""
-    best = functools.reduce(functools.partial(extremum, operation), map(np.abs, operands) if absolute else operands)
-    return np.where(np.isnan(operands).any(axis=0), np.nan, best) if propagate else best
 
 
 def _extremum(op: Decoder) -> Step:

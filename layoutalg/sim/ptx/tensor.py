@@ -11,12 +11,11 @@ from layoutalg.sim import mma, reductions, tmem_copy
 from layoutalg.sim.clocks import WARP
 from layoutalg.sim.matrices import SharedOperand
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
-from layoutalg.sim.ptx.floats import extreme
 from layoutalg.sim.ptx.operands import Address, Name, Operand
 from layoutalg.sim.ptx.state import Run, Wait
 from layoutalg.sim.ptx.synchronisation import shared_addresses
 from layoutalg.sim.tmem import TmemOperand, Transfer
-from layoutalg.sim.values import Bits, computed, join, split
+from layoutalg.sim.values import Bits, join, split
 
 _SHAPES = ("32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2")
 _NUMS = tuple(f"x{1 << power}" for power in range(8))
@@ -109,12 +108,7 @@ def _row_reduction(op: Decoder, transfer: Transfer) -> Callable[[list[Bits]], Bi
     absolute, propagate = (bool(dtype == "f32" and op.maybe(name)) for name in ("abs", "NaN"))
     if transfer.shape not in ("32x32b", "16x32bx2") or transfer.num < 2 or transfer.packed:
         raise ILLEGAL_INSTRUCTION.error(f"{op.statement}: there is no ld.red.{transfer.shape}.x{transfer.num}")
-
-    def reduce(columns: list[Bits]) -> Bits:
-        numbers = [column.values.view(reductions.element_type(dtype)) for column in columns]
-        return computed(extreme(operation, numbers, absolute, propagate).view(np.uint32), *columns)
-
-    return reduce
+    return lambda columns: reductions.row_extreme(columns, operation, dtype, absolute, propagate)
 
 
 def _load(op: Decoder) -> Step:

@@ -1,0 +1,60 @@
+"""How planning grows with the length of a Kernel, and whether memory stays flat over a million checks."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import tracemalloc
+from collections.abc import Iterator
+
+import layoutalg as la
+from benchmarks.measure import duration, timed
+
+STEPS = (10, 100)
+CHECKS = 1_000_000
+
+
+def matmul(steps: int) -> la.Kernel:
+    """A 128 x 128 product over `steps` of K, each with two copies and an MMA."""
+    given = [la.GmemTile((128, 64 * steps), "bf16", name=name) for name in "ab"]
+    a, b = (la.SmemTile((128, 64), "bf16", (8, 64), 128, name=f"{name}_shared") for name in "ab")
+    d, ops = la.TmemTile((128, 128), "f32", name="d"), []
+    for k in range(0, 64 * steps, 64):
+        ops += [la.Copy(whole[:, k : k + 64], part) for whole, part in zip(given, (a, b), strict=True)]
+        ops.append(la.Mma(d, a, b.T, accumulate=k > 0))
+    return la.Kernel([*ops, la.Copy(d, la.GmemTile(d.shape, "f32", name="out"))])
+
+
+def _peak_bytes(kernel: la.Kernel) -> int:
+    tracemalloc.start()
+    try:
+        la.plan(kernel)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def kernels_report() -> Iterator[str]:
+    yield "| Operations in a `Kernel` | `check` | `plan`, verified | Its peak memory |"
+    yield "|---|---|---|---|"
+    la.plan(matmul(1))  # imports
+    for kernel in map(matmul, STEPS):
+        seconds = [min(timed(function, [kernel])[0] for _ in range(3)) for function in (la.check, la.plan)]
+        yield f"| {len(kernel.ops)} | {' | '.join(map(duration, seconds))} | {_peak_bytes(kernel) / 2**20:.1f} MiB |"
+
+
+def _distinct_mma(number: int) -> la.Mma:
+    """Each is a new layout, so that every cache keeps turning over. One in three is refused."""
+    rows, n = 8 * (number % 1021), 8 + 8 * (number % 31) + 4 * (number % 3 == 0)
+    a = la.SmemTile((128 + rows, 64 * (1 + number // 1021 % 997)), "bf16", (8, 64), 128)[rows:, :64]
+    return la.Mma(la.TmemTile((128, n), "f32"), a, la.SmemTile((256, 64), "bf16", (8, 64), 128)[:n].T)
+
+
+def memory_report() -> Iterator[str]:
+    yield "| Distinct `check` calls | Live blocks of Python's allocator |"
+    yield "|---|---|"
+    for number in range(1, CHECKS + 1):
+        la.check(_distinct_mma(number))
+        if number in (CHECKS // 100, CHECKS // 10, CHECKS):
+            gc.collect()
+            yield f"| {number:,} | {sys.getallocatedblocks():,} |"
