@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -39,9 +40,61 @@ def arrange(code: Code, where: Ints) -> list[int]:
             where = halves[:, 0].reshape(-1, where.shape[1])
         else:
             bits.insert(0, bit)
-    tables = where.reshape(len(where), -1, parts).transpose(1, 0, 2).tolist()
-    words = [_Word(tuple(bits), tuple(map(tuple, rows))) for rows in tables]
+    tables = where.reshape(len(where), -1, parts).transpose(1, 0, 2)
+    firsts = tables[:, 0, 0]
+    if not bits and (tables[:, 0] == (firsts // parts * parts)[:, None] + np.arange(parts)).all() and firsts.min() >= 0:
+        return list((firsts // parts).tolist())
+    registers = [0] * len(tables)
+    for numbers, sources in _independent_groups(tables // parts):
+        for number, register in zip(numbers, _arrange_group(code, tuple(bits), tables[numbers], sources), strict=True):
+            registers[number] = register
+    return registers
 
+
+def _independent_groups(sources: Ints) -> Iterator[tuple[list[int], list[int]]]:
+    """Sets of words that share no source register with the others, each with its sources."""
+    group_of: dict[int, tuple[list[int], set[int]]] = {}
+    for number, used in enumerate(map(set, sources.reshape(len(sources), -1).tolist())):
+        if len(used) > 1:
+            used.discard(NOTHING)
+        joined = {id(group): group for source in used if (group := group_of.get(source))}
+        (numbers, members), *others = *joined.values(), ([number], used)
+        for more_numbers, more in others:
+            numbers += more_numbers
+            members |= more
+        group_of.update(dict.fromkeys(members, (numbers, members)))
+    for numbers, members in {id(group[0]): group for group in group_of.values()}.values():
+        yield sorted(numbers), sorted(members)
+
+
+def _arrange_group(code: Code, bits: tuple[int, ...], tables: Ints, sources: list[int]) -> list[int]:
+    """Most groups repeat an earlier one on other registers, so each pattern is worked out once, and renumbered."""
+    if sources == [NOTHING]:
+        return [code.constant(0)] * len(tables)
+    parts = tables.shape[2]
+    pattern = np.where(tables < 0, NOTHING, np.searchsorted(sources, tables // parts) * parts + tables % parts)
+    key = bits, pattern.shape, pattern.tobytes()
+    if key not in code.patterns:
+        trial = code.trial()
+        trial.next_register = len(sources)
+        words = [_Word(bits, tuple(map(tuple, rows))) for rows in pattern.tolist()]
+        code.patterns[key] = _cheapest_way(trial, words), trial.instructions
+    results, instructions = code.patterns[key]
+    actual = [*sources, *code.registers(len(instructions))]
+    for step in instructions:
+        match step:
+            case Permute():
+                code.add(Permute(actual[step.result], actual[step.low], actual[step.high], step.selector))
+            case Select():
+                code.add(Select(actual[step.result], step.condition, actual[step.if_true], actual[step.if_false]))
+            case Insert():
+                registers = actual[step.result], actual[step.base], actual[step.source]
+                code.add(Insert(*registers, step.from_bit, step.to_bit, step.width))
+    return [actual[result] for result in results]
+
+
+def _cheapest_way(code: Code, words: list[_Word]) -> list[int]:
+    bits, parts = words[0].bits, len(words[0].rows[0])
     if bits and parts > 1 and any(len(_sources(word)) > 2 and _operand_pairs(word) for word in words):
         ways = (partial(_one_by_one, selects_first=True), _with_shared_permutes, _one_by_one)
         return code.cheapest(("", partial(way, words=words)) for way in ways)
@@ -102,8 +155,6 @@ class _Builder:
     def _build(self, word: _Word) -> int:
         parts = len(word.rows[0])
         sources = _sources(word)
-        if not sources:
-            return self.code.constant(0)
         if parts == 1:
             return self._select(word) if word.bits else sources[0]
         if parts > 4:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,7 @@ class Code:
         self._constants: dict[int, int] = {}
         self._issued = 0
         self._ceiling: float = inf
+        self.patterns: dict[Hashable, Any] = {}  # what `arrange` has worked out; all trials share it
 
     @property
     def cost(self) -> int:
@@ -66,6 +67,11 @@ class Code:
         if self._issued > self._ceiling:
             raise _TooDear
 
+    def expect(self, cost: int) -> None:
+        """Gives up now if this much more is certain to be too dear."""
+        if self._issued + cost > self._ceiling:
+            raise _TooDear
+
     def constant(self, value: int) -> int:
         if value not in self._constants:
             self._constants[value] = self.register()
@@ -80,6 +86,7 @@ class Code:
         """An empty continuation, to be adopted or dropped."""
         trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register)
         trial._constants, trial._ceiling = dict(self._constants), self._ceiling - self.cost
+        trial.patterns = self.patterns
         return trial
 
     def adopt(self, trial: Code) -> None:
@@ -91,7 +98,10 @@ class Code:
         self._issued += trial._issued
 
     def cheapest(
-        self, routes: Iterable[tuple[str, Callable[[Code], T]]], later: Callable[[Code, T], int] | None = None
+        self,
+        routes: Iterable[tuple[str, Callable[[Code], T]]],
+        later: Callable[[Code, T], int] | None = None,
+        last_wins_ties: bool = False,
     ) -> T:
         """Tries each route, and keeps the cheapest. `later` prices what a route's result leaves to be done.
 
@@ -110,7 +120,7 @@ class Code:
                 verdicts[name] = "more"
                 continue
             verdicts[name] = str(price)
-            if best is None or price < best[0]:
+            if best is None or price < best[0] + last_wins_ties:
                 best = price, name, trial, result
         if best is None:
             raise _TooDear

@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, THREADS, VECTOR_BYTES, round_up
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, THREADS, VECTOR_BYTES, round_up
 from layoutalg.ir.instructions import Barrier
 from layoutalg.ir.program import SCRATCH
 from layoutalg.planning.movement import access, irregular_layouts, scratch_layouts
@@ -18,7 +18,6 @@ from layoutalg.planning.movement.arrange import arranging_cost
 from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, first_holders, only
 from layoutalg.planning.movement.shuffles import by_movmatrix, by_shuffles, find
 
-_FEW_LANES = 8
 _NEVER = 1000  # as the price of a bank conflict: more than any number of selects
 
 
@@ -40,15 +39,13 @@ def exchange(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Int
             ruled_out.append("not movmatrix: the layouts do not differ by transposed 8x8 blocks of 16 bits")
         else:
             routes.append(("movmatrix", partial(_adopt, trial, where)))
-        routes.append(("shuffles", lambda trial: by_shuffles(trial, found, atoms)))
+        routes.insert(0, ("shuffles", lambda trial: by_shuffles(trial, found, atoms)))
     if code.scratch_budget >= costs.MIN_SCRATCH:
-        # Shuffles among many lanes take long to plan, so they come second, when a cost is known at which to give up.
-        widely = len(np.unique(found.thread[0])) > _FEW_LANES or len(np.unique(found.thread[:LANES])) < _FEW_LANES
-        route = "through shared memory", lambda trial: through_scratch(trial, shape, held, atoms)
-        routes.insert(0 if widely else len(routes), route)
+        # Dear shuffles take long to plan, so this comes first, and sets a cost at which to give them up.
+        routes.insert(0, ("through shared memory", lambda trial: through_scratch(trial, shape, held, atoms)))
     else:
         ruled_out.append(f"not shared memory: it needs {costs.MIN_SCRATCH} bytes, and has {code.scratch_budget}")
-    where = code.cheapest(routes, arranging_cost)
+    where = code.cheapest(routes, arranging_cost, last_wins_ties=True)
     code.notes += ruled_out
     return where
 

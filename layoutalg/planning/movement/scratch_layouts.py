@@ -7,6 +7,7 @@ is no bank conflict when the vectors past the bank bits span nothing that either
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterator
 from itertools import product, takewhile
 from typing import NamedTuple
@@ -95,20 +96,26 @@ class _Search:
         self.rank = len(Span(self.vectors))
 
     def best(self) -> list[int]:
-        candidates = [
-            (self._estimate(forms, row), forms, row)
-            for forms in product(self._forms(0), self._forms(1))
-            for row in self._rows(forms)
+        """Best first: a pair of forms is bounded by its accesses, and then each of its rows by its estimate."""
+        pairs = list(product(self._forms(0), self._forms(1)))
+        queue: list[tuple[float, int, int, list[int]]] = [
+            (sum(map(self._accessing, self.sides, forms)), number, 0, []) for number, forms in enumerate(pairs)
         ]
-        candidates.sort(key=lambda candidate: candidate[0])
+        heapq.heapify(queue)
         best: tuple[float, list[int]] = float("inf"), Span(self.vectors).basis
-        for bound, forms, row in candidates:
-            if bound >= best[0]:
-                break
-            basis = self._complete(forms, row)
-            if basis is not None:
+        while queue and queue[0][0] < best[0]:
+            _, number, choice, row = heapq.heappop(queue)
+            forms = pairs[number]
+            if not choice:
+                for choice, row in enumerate(self._rows(forms), 1):
+                    heapq.heappush(queue, (self._estimate(forms, row), number, choice, row))
+            elif (basis := self._complete(forms, row)) is not None:
                 best = min(best, (self._estimate(forms, row, basis), basis), key=lambda scored: scored[0])
         return best[1]
+
+    @staticmethod
+    def _accessing(side: _Side, form: _Form) -> float:
+        return _MOVE * (1 << max(len(side.slots) - len(form.row), 0))
 
     def _forms(self, which: int) -> Iterator[_Form]:
         lanes, bits = self.sides[which].threads[:_LANE_BITS], self.code.atom_bits

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutalg.hardware import costs
 from layoutalg.hardware.memory import LANES, THREADS
 from layoutalg.hardware.transfers import MATRIX_SHAPES
 from layoutalg.ir.instructions import MoveMatrix, Shuffle
@@ -82,11 +83,14 @@ def by_shuffles(code: Code, found: Found, atoms: Ints) -> Ints:
     Any one-to-one `partner` gives each thread one listener a round, so the identity always works. A partner that
     follows the exchange's own pattern needs fewer rounds.
     """
+    travelling = np.count_nonzero((found.thread >= 0) & (found.thread != _THREAD), axis=1)
+    code.expect(costs.MOVE * (int(travelling.max()) // code.per_word))
     orders = [np.arange(atoms.shape[1]), found.where][: 1 + (code.per_word > 1)]
     schedules = [
         s for partner in _partners(found, atoms) for order in orders if (s := _schedule(code, found, partner, order))
     ]
     fewest = min(len(schedule.lanes) for schedule in schedules)
+    code.expect(costs.MOVE * fewest)
     routes = [("", partial(_emit, found, schedule)) for schedule in schedules if len(schedule.lanes) == fewest]
     return code.cheapest(routes, arranging_cost)
 
