@@ -47,7 +47,7 @@ def grid(layout: Layout) -> Table:
 def packed_table(layout: Layout) -> Table:
     """The packed values in flat-index order."""
     _require_tabulable(layout)
-    return scramble_all(layout.xor, _fill(np.empty(layout.size, np.int64), layout.offset, flat_digits(layout)))
+    return scramble_all(_fill(np.empty(layout.size, np.int64), layout.offset, flat_digits(layout)), layout.xor)
 
 
 def _digits_by_output(layout: Layout) -> list[tuple[int, Digits]] | None:
@@ -90,10 +90,15 @@ def _groups(digits: Digits) -> Iterator[Table]:
     yield np.array(run, np.int64)
 
 
-def scramble_all(xor: Sequence[int], values: Table) -> Table:
+def scramble_all(values: Table, xor: Sequence[int]) -> Table:
     """`xor` applied to each value. Bits that move by the same distance move together, so a swizzle is one step."""
-    result = values
-    for distance, mask in moves(xor).items():
+    result, steps = values, moves(xor)
+    if len(steps) > 2 and 1 << len(xor) <= 2 * values.size:
+        flips = np.zeros(1 << len(xor), np.int64)
+        for bit, image in enumerate(xor):
+            np.bitwise_xor(flips[: 1 << bit], image ^ 1 << bit, out=flips[1 << bit : 2 << bit])
+        return values ^ flips.take(values & len(flips) - 1)
+    for distance, mask in steps.items():
         result = result ^ ((values & mask) >> distance if distance >= 0 else (values & mask) << -distance)
     return result
 

@@ -110,9 +110,9 @@ class Probes:
     def _read_fragment(self, tile: Tile) -> Iterator[tuple[Any, Array, Array, int]]:
         held, element = self._held(tile), tile.storage.element
         mask = (1 << element.bits) - 1
-        words = np.array([self.run.register(register) for register in self.registers[name_of(tile)]])
+        words = self.run.registers(self.registers[name_of(tile)])
         values, defined = (
-            _elements(words[:, which], element.register_bits)[:, : held.shape[1]] & mask for which in (0, 1)
+            _elements(rows, element.register_bits)[:, : held.shape[1]] & mask for rows in (words.values, words.mask)
         )
         inside: Any = held >= 0 if held.min() < 0 else ...
         yield _Flat(held[inside]), values[inside].astype(raw_dtype(element), copy=False), defined[inside] == mask, 0
@@ -141,9 +141,8 @@ def _slots(values: Array, bits: int, count: int) -> Array:
     return np.ascontiguousarray(padded.view(np.uint32).T)
 
 
-def _elements(words: Array, bits: int) -> Array:
-    """[register, thread] words as [thread, slot] elements, with higher bits left to be masked."""
-    rows = np.ascontiguousarray(words.T)
+def _elements(rows: Array, bits: int) -> Array:
+    """[thread, register] words as [thread, slot] elements, with higher bits left to be masked."""
     if bits >= 8:
         return rows.view(f"u{bits // 8}")
     return (rows.view(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)).reshape(len(rows), -1)

@@ -99,6 +99,9 @@ class Threads:
         if type(index) is Binary and index.op == "+" and type(index.right) is int:  # most addresses; not worth keeping
             moved: Array = (self.index(index.left) + (index.right & WORD_MASK)) & WORD_MASK
             return moved
+        if type(index) is Binary and index.op == "^" and type(index.right) is int:  # swizzled ones
+            flipped: Array = self.index(index.left) ^ (index.right & WORD_MASK)
+            return flipped
         value = self._evaluated.get(index)
         if value is None:
             try:

@@ -21,7 +21,7 @@ from layoutalg.sim.machine import Machine, Options
 from layoutalg.sim.program_steps import STEPS
 from layoutalg.sim.program_threads import UNLOCATED, WARPGROUP, Buffers, Threads
 from layoutalg.sim.tmem import LANES
-from layoutalg.sim.values import Array, Bits, mix, tracked
+from layoutalg.sim.values import Array, Bits, join, mix, tracked
 
 
 def _describe(instructions: Sequence[Instruction], site: int) -> str:
@@ -172,10 +172,14 @@ class ProgramRun:
 
     def register(self, register: int) -> tuple[Array, Array]:
         """Each thread's value of a register, and its defined bits."""
-        if register not in self._all.registers:
-            raise MALFORMED_PROGRAM.error(f"register {register} has not been written")
-        bits = self._all.registers[register]
-        return bits.values, bits.mask
+        bits = self.registers([register])
+        return bits.values[:, 0], bits.mask[:, 0]
+
+    def registers(self, registers: Sequence[int]) -> Bits:
+        """The registers side by side, a row for each thread."""
+        if missing := [register for register in registers if register not in self._all.registers]:
+            raise MALFORMED_PROGRAM.error(f"register {missing[0]} has not been written")
+        return join([self._all.registers[register] for register in registers])
 
     def set_register(self, register: int, values: Any, defined: Any = None) -> None:
         words = np.asarray(values, np.uint32)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.tables import scramble_all
 from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.algebra import COORDINATE, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -19,15 +20,6 @@ from layoutalg.tiles.tile import Tile, local_spans
 
 Ints = NDArray[np.int64]
 MAX_POINTS = 1 << 27
-
-
-def scramble(values: Ints, xor: Sequence[int]) -> Ints:
-    """A layout's `xor` on each value."""
-    result = values
-    for bit, image in enumerate(xor):
-        if flips := image ^ (1 << bit):
-            result = result ^ (((values >> bit) & 1) * flips)
-    return result
 
 
 def packed_values(tile: Tile) -> Ints:
@@ -45,7 +37,7 @@ def packed_values(tile: Tile) -> Ints:
             rest, digit = np.divmod(rest, extent)
             steps += digit * stride
         total = np.add.outer(total, steps)
-    return scramble(total, layout.xor)
+    return scramble_all(total, layout.xor)
 
 
 def bit_addresses(tile: Tile) -> Ints:

@@ -40,7 +40,7 @@ def test_kernel(name):
 def test_the_kernels_owe_nothing_to_layoutalg():
     folder = Path(__file__).parent
     for path in (folder / "building.py", *folder.glob("*_kernels.py")):
-        assert not re.search(r"import layoutalg|from layoutalg|inline_(asm|ptx)", path.read_text()), path.name
+        assert not re.search(r"(?m)^\s*(import|from) layoutalg|inline_(asm|ptx)", path.read_text()), path.name
 
 
 def test_the_records_hold_every_kernel_that_each_version_can_emit():

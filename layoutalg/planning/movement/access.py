@@ -16,7 +16,7 @@ from layoutalg.ir.instructions import Address, Load, LoadMatrix, Reduce, Space, 
 from layoutalg.planning.movement.arrange import arrange
 from layoutalg.planning.movement.code import NOTHING, Code, Held, Ints
 from layoutalg.planning.movement.division import Batch, by_matrices, by_vectors, staggered
-from layoutalg.planning.movement.formulas import formula, predicate
+from layoutalg.planning.movement.formulas import formulas, predicate
 
 
 class Memory(NamedTuple):
@@ -162,8 +162,7 @@ def _addresses(code: Code, memory: Memory, batch: Batch) -> Iterator[tuple[Addre
         # Lanes past the last row repeat the first ones: their addresses are ignored, but must be valid.
         lanes = np.arange(len(given))
         rows = rows[:, lanes // 32 * 32 + lanes % np.count_nonzero(given[batch.active][:32])]
-    for row in rows:
-        offset = formula(row, batch.active, memory.xor)
+    for offset in formulas(rows, batch.active, memory.xor):
         yield Address(memory.space, memory.buffer, binary("+", offset, memory.shift)), when
 
 

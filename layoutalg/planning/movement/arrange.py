@@ -44,11 +44,15 @@ def arrange(code: Code, where: Ints) -> list[int]:
     firsts = tables[:, 0, 0]
     if not bits and (tables[:, 0] == (firsts // parts * parts)[:, None] + np.arange(parts)).all() and firsts.min() >= 0:
         return list((firsts // parts).tolist())
-    registers = [0] * len(tables)
-    for numbers, sources in _independent_groups(tables // parts):
-        for number, register in zip(numbers, _arrange_group(code, tuple(bits), tables[numbers], sources), strict=True):
-            registers[number] = register
-    return registers
+    groups = list(_independent_groups(tables // parts))
+    # Each source is renumbered within its own group, which makes groups that are alike equal.
+    local = np.full(where.max() // parts + 2, NOTHING)
+    local[[source for _, sources in groups for source in sources]] = [at for _, s in groups for at in range(len(s))]
+    patterns = np.where(tables < 0, NOTHING, local[tables // parts] * parts + tables % parts)
+    registers: dict[int, int] = {}
+    for numbers, sources in groups:
+        registers.update(zip(numbers, _arrange_group(code, tuple(bits), patterns[numbers], sources), strict=True))
+    return [registers[number] for number in range(len(tables))]
 
 
 def _independent_groups(sources: Ints) -> Iterator[tuple[list[int], list[int]]]:
@@ -67,12 +71,10 @@ def _independent_groups(sources: Ints) -> Iterator[tuple[list[int], list[int]]]:
         yield sorted(numbers), sorted(members)
 
 
-def _arrange_group(code: Code, bits: tuple[int, ...], tables: Ints, sources: list[int]) -> list[int]:
+def _arrange_group(code: Code, bits: tuple[int, ...], pattern: Ints, sources: list[int]) -> list[int]:
     """Most groups repeat an earlier one on other registers, so each pattern is worked out once, and renumbered."""
     if sources == [NOTHING]:
-        return [code.constant(0)] * len(tables)
-    parts = tables.shape[2]
-    pattern = np.where(tables < 0, NOTHING, np.searchsorted(sources, tables // parts) * parts + tables % parts)
+        return [code.constant(0)] * len(pattern)
     key = bits, pattern.shape, pattern.tobytes()
     if key not in code.patterns:
         trial = code.trial()

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware import costs
 from layoutalg.hardware.memory import LANES, THREADS, VECTOR_BYTES, WARPS, WORD_BITS
 from layoutalg.hardware.reductions import reduction_forms
@@ -22,7 +23,6 @@ from layoutalg.planning.movement.division import by_vectors
 from layoutalg.planning.movement.exchange import exchange
 from layoutalg.planning.movement.tmem import Cells, Cover
 from layoutalg.tiles import Tile
-from layoutalg.tiles.tables import scramble
 from layoutalg.tiles.tile import local_spans
 
 T = TypeVar("T")
@@ -206,7 +206,7 @@ def _cells_to_read(cells: Cells, atoms: Ints) -> Bools:
 def _vectors(memory: Memory, code: Code) -> tuple[Ints, Ints]:
     """For each atom, the number of its 16-byte vector before any swizzle, and its place in that."""
     vector, place = np.divmod(memory.addresses[0], VECTOR_BYTES * 8 // code.atom_bits)
-    return scramble(vector * VECTOR_BYTES, memory.xor) // VECTOR_BYTES, place
+    return scramble_all(vector * VECTOR_BYTES, memory.xor) // VECTOR_BYTES, place
 
 
 def _same_vectors(one: Memory, other: Memory, code: Code) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from layoutalg.hardware import banks, costs
@@ -14,7 +15,8 @@ from layoutalg.hardware.transfers import MATRIX_REGISTERS, MATRIX_SHAPES
 from layoutalg.planning.movement.code import NOTHING, Bools, Ints, column_classes
 
 
-class Batch(NamedTuple):
+@attrs.frozen(eq=False)
+class Batch:
     """Accesses of one form by one set of threads."""
 
     form: str | None  # of a matrix; None for a vector
@@ -24,7 +26,7 @@ class Batch(NamedTuple):
     positions: Ints  # [thread or 1, access, atom]: what the registers hold, in order
     selects: int = 0  # for each register, to undo a staggered order
 
-    @property
+    @cached_property
     def conflicts(self) -> int:
         return banks.conflicts(self.addresses, self.size)
 
@@ -169,7 +171,8 @@ def staggered(batch: Batch, atom_bits: int, conflict_cost: int) -> Batch:
             break
         stalls, flip = min(after), flips[after.index(min(after))]
         positions = np.broadcast_to(batch.positions, (threads, count, batch.size * 8 // atom_bits))
-        batch = batch._replace(
+        batch = attrs.evolve(
+            batch,
             addresses=batch.addresses[flip, thread],
             positions=positions[thread[:, None], flip.T],
             selects=batch.selects + 1,

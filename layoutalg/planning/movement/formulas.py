@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
 
 import numpy as np
 
+from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware.memory import THREADS
 from layoutalg.ir.index import CTA, THREAD, Index, Lookup, binary
 from layoutalg.planning.movement.code import Bools, Ints
-from layoutalg.tiles.tables import scramble
 
 
 def thread_index(rows: int) -> Index:
@@ -38,12 +38,25 @@ def formula(values: Ints, active: Bools | None = None, xor: Sequence[int] = (), 
     if (found := _staircase(key(values - first), mask, index)) is not None:
         return binary("+", found, first)
     if xor:
-        plain = scramble(values, xor)
-        if (scramble(plain, xor) == values).all():
+        plain = scramble_all(values, xor)
+        if (scramble_all(plain, xor) == values).all():
             inner = formula(plain, active, of=index)
             if not isinstance(inner, Lookup):
                 return binary("^", inner, _linear([image ^ (1 << bit) for bit, image in enumerate(xor)], inner))
     return Lookup(tuple((values if active is None else np.where(active, values, first)).tolist()), index)
+
+
+def formulas(rows: Ints, active: Bools, xor: Sequence[int]) -> Iterator[Index]:
+    """The `formula` of each row. Most differ from an earlier one only in bits that all its threads share."""
+    live = rows if active.all() else rows[:, active]
+    varying = int(np.bitwise_or.reduce(live ^ live[:, :1], axis=None))
+    shifts = (live[:, 0] & ~varying).tolist()
+    known: dict[bytes, tuple[Index, int]] = {}
+    for row, rest, shift in zip(rows, live & varying, shifts, strict=True):
+        key = rest.tobytes()
+        if key not in known or isinstance(known[key][0], Lookup):
+            known[key] = formula(row, active, xor), shift
+        yield binary("+", known[key][0], shift - known[key][1])
 
 
 def predicate(active: Bools) -> Index:
@@ -108,7 +121,7 @@ def _xor_of_bits(table: bytes, mask: bytes, index: Index) -> tuple[Index, int] |
     """The expression, and the bits of the value that it can change."""
     values, rows = _unkey(table, mask)
     images = [int(values[high] ^ values[low]) for low, high in _bit_pairs(rows, len(values))]
-    totals = scramble(rows, images)
+    totals = scramble_all(rows, images)
     if (totals ^ totals[0] != values[rows]).any():
         return None
     return binary("^", _linear(images, index), int(totals[0])), reduce(int.__or__, images, 0)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware import banks
 from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, THREADS
 from layoutalg.planning.movement.access import Memory, divide
 from layoutalg.planning.movement.code import Code, Ints
-from layoutalg.tiles.tables import scramble
 
 _LINE_BITS = (BANKS * BANK_BYTES).bit_length() - 1
 
@@ -29,12 +29,12 @@ def swizzled_orders(code: Code, shape: tuple[int, ...], writer: Ints, reader: In
         top = (len(numbers) * code.atom_bits // 8).bit_length()
         xor = _best_swizzle([(batch.addresses, batch.size) for batch in batches], top)
         start, within = np.divmod(addresses * code.atom_bits, 8)
-        yield plain._replace(addresses=((scramble(start, xor) * 8 + within) // code.atom_bits)[None], xor=xor)
+        yield plain._replace(addresses=((scramble_all(start, xor) * 8 + within) // code.atom_bits)[None], xor=xor)
 
 
 def _best_swizzle(accesses: list[tuple[Ints, int]], address_bits: int) -> tuple[int, ...]:
     def conflicts(xor: list[int]) -> int:
-        scrambled = ((np.where(table >= 0, scramble(table, xor), table), size) for table, size in accesses)
+        scrambled = ((np.where(table >= 0, scramble_all(table, xor), table), size) for table, size in accesses)
         return sum(int(banks.extra_passes(table, size).sum()) for table, size in scrambled)
 
     lowest = max([BANK_BYTES, *(size for _, size in accesses)]).bit_length() - 1

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware import banks, costs
 from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, THREADS, VECTOR_BYTES
 from layoutalg.hardware.transfers import MATRIX_SHAPES
 from layoutalg.planning.movement.code import Code, Ints
 from layoutalg.planning.movement.division import matrix_atoms
-from layoutalg.planning.movement.spans import Span
-from layoutalg.tiles.tables import scramble
+from layoutalg.planning.movement.spans import Span, independent
 
 _LANE_BITS = LANES.bit_length() - 1
 _ANY_SLOT = -1
@@ -61,28 +61,31 @@ def design(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints, budge
     width = int(vectors[-1]).bit_length()
     for bit in range(width):
         space.add(1 << bit)
-    used = np.flatnonzero(np.bincount(reader[reader >= 0], minlength=len(vectors)))
-    addresses = np.zeros(len(vectors), np.int64)
-    addresses[used] = scramble(vectors[used] ^ vectors[used[0]], [space.coordinates(1 << bit) for bit in range(width)])
-    block = 1 << max(len(basis) - shared, search.bank_bits)
-    occupied = np.bincount(addresses // block) > 0
-    return Design((occupied.cumsum() - 1)[addresses // block] * block + addresses % block, block)
+    used = np.zeros(len(vectors) + 1, bool)
+    used[reader] = True
+    images = [space.coordinates(1 << bit) for bit in range(width)]
+    addresses = scramble_all(vectors ^ vectors[used.argmax()], images) * used[:-1]
+    block_bits = max(len(basis) - shared, search.bank_bits)
+    gaps = np.bincount(addresses >> block_bits) == 0
+    if gaps.any():
+        addresses -= gaps.cumsum()[addresses >> block_bits] << block_bits
+    return Design(addresses, 1 << block_bits)
 
 
 def _side(vectors: Ints, atoms: Ints) -> _Side | None:
-    atoms = atoms[:, (atoms >= 0).any(axis=0)]
-    held, table = atoms >= 0, vectors[atoms]
-    everyone = np.arange(THREADS)
-    threads = []
+    if not (full := atoms.min() >= 0):
+        atoms = atoms[:, (atoms >= 0).any(axis=0)]
+    held, table = atoms >= 0, vectors.take(atoms)
+    everyone, threads = np.arange(THREADS), []
     for bit in (1 << at for at in range(THREADS.bit_length() - 1)):
-        both = held & held[everyone ^ bit]
+        both = held if full else held & held[everyone ^ bit]
         thread, position = divmod(int(both.argmax()), atoms.shape[1])
         threads.append(int(table[thread, position] ^ table[thread ^ bit, position]) * bool(both[thread, position]))
-    table = table ^ scramble(everyone, threads)[:, None]
-    slots = table[held.argmax(axis=0), np.arange(atoms.shape[1])]
+    table ^= scramble_all(everyone, threads)[:, None]
+    slots = table[0] if full else table[held.argmax(axis=0), np.arange(atoms.shape[1])]
     if ((table != slots) & held).any():
         return None
-    return _Side(threads, Span((slots ^ slots[0]).tolist()))
+    return _Side(threads, Span(independent((slots ^ slots[0]).tolist())))
 
 
 class _Search:

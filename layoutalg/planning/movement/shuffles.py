@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,8 @@ def by_movmatrix(code: Code, held: Held, atoms: Ints) -> Ints | None:
     before = np.empty_like(halves)
     before[:, np.argsort(plain)[transposed // 2]] = halves
     needed = before.reshape(warps, LANES, 2, -1, half).swapaxes(2, 3).reshape(atoms.shape)
+    if not {*needed[0].tolist()} <= {NOTHING, *held.atoms[0].tolist()}:  # one thread usually settles it
+        return None
     where = find(held, needed, lanes=1).where
     if ((where < 0) & (needed >= 0)).any():
         return None
@@ -83,16 +86,28 @@ def by_shuffles(code: Code, found: Found, atoms: Ints) -> Ints:
     Any one-to-one `partner` gives each thread one listener a round, so the identity always works. A partner that
     follows the exchange's own pattern needs fewer rounds.
     """
-    travelling = np.count_nonzero((found.thread >= 0) & (found.thread != _THREAD), axis=1)
-    code.expect(costs.MOVE * (int(travelling.max()) // code.per_word))
+    # One shuffle brings a thread one word from one lane.
+    heard = (
+        np.bincount(found.thread[t][found.thread[t] >= 0], minlength=THREADS) * (_THREAD[:, 0] != t) for t in (0, 1)
+    )
+    code.expect(costs.MOVE * max(int((-(-counts // code.per_word)).sum()) for counts in heard))
     orders = [np.arange(atoms.shape[1]), found.where][: 1 + (code.per_word > 1)]
-    schedules = [
-        s for partner in _partners(found, atoms) for order in orders if (s := _schedule(code, found, partner, order))
-    ]
-    fewest = min(len(schedule.lanes) for schedule in schedules)
-    code.expect(costs.MOVE * fewest)
-    routes = [("", partial(_emit, found, schedule)) for schedule in schedules if len(schedule.lanes) == fewest]
-    return code.cheapest(routes, arranging_cost)
+    options = sorted((_rounds(code, found, partner) for partner in _partners(found, atoms)), key=_Rounds.shuffles)
+    for count, alike in groupby(options, _Rounds.shuffles):
+        code.expect(costs.MOVE * count)
+        if schedules := [s for rounds in alike for order in orders if (s := _schedule(code, found, rounds, order))]:
+            break
+    return code.cheapest([("", partial(_emit, found, schedule)) for schedule in schedules], arranging_cost)
+
+
+class _Rounds(NamedTuple):
+    partner: Ints
+    of_atoms: Ints  # [thread, position]; LANES for an atom that is not wanted
+    counts: Ints  # [thread, round]: how many atoms arrive
+    words: Ints  # [round]: how many shuffles it takes
+
+    def shuffles(self) -> int:
+        return int(self.words.sum())
 
 
 class _Schedule(NamedTuple):
@@ -120,21 +135,24 @@ def _partners(found: Found, atoms: Ints) -> Iterator[Ints]:
     yield identity
 
 
-def _schedule(code: Code, found: Found, partner: Ints, order: Ints) -> _Schedule | None:
+def _rounds(code: Code, found: Found, partner: Ints) -> _Rounds:
     rounds = np.where(found.thread >= 0, found.thread ^ partner[:, None], LANES)
     travelling = np.zeros(LANES + 1, bool)
     travelling[rounds[found.thread != _THREAD]] = True
     travelling[LANES] = False
-    moves = travelling[rounds]
-
-    by_round = np.argsort(rounds << 40 | order & 0xFFFFFFFF, axis=1, kind="stable")
     slots = (rounds + _THREAD * (LANES + 1)).reshape(-1)
     counts = np.bincount(slots, minlength=THREADS * (LANES + 1)).reshape(THREADS, LANES + 1)
+    return _Rounds(partner, rounds, counts, -(-counts.max(axis=0) // code.per_word) * travelling)
+
+
+def _schedule(code: Code, found: Found, option: _Rounds, order: Ints) -> _Schedule | None:
+    partner, rounds, counts, words = option
+    moves = words[rounds] > 0
+    by_round = np.argsort(rounds << 40 | order & 0xFFFFFFFF, axis=1, kind="stable")
     rank = np.empty_like(rounds)
     rank[_THREAD, by_round] = np.arange(rounds.shape[1])
     rank -= (counts.cumsum(axis=1) - counts)[_THREAD, rounds]
 
-    words = -(-counts.max(axis=0) // code.per_word) * travelling
     arrival = np.where(moves, (words.cumsum() - words)[rounds] * code.per_word + rank, NOTHING)
     sent = np.full((THREADS, words.sum() * code.per_word), NOTHING)
     sent[found.thread[moves], arrival[moves]] = found.where[moves]

@@ -40,3 +40,13 @@ class Span:
 
     def __len__(self) -> int:
         return len(self.basis)
+
+
+def independent(vectors: Iterable[int]) -> list[int]:
+    """The basis that a `Span` of `vectors` has. For many vectors of a small space, listing the space is quicker."""
+    basis, members = [], {0}
+    for vector in vectors:
+        if vector not in members:
+            basis.append(vector)
+            members.update([vector ^ member for member in members])
+    return basis
