@@ -10,6 +10,7 @@ import itertools
 import os
 import random
 import re
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -193,17 +194,19 @@ def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
 
 
 def rows() -> list[Row]:
-    cases = random.Random(0).sample(CASES, 64)
-    la.plan(cases[0].copy()), gluon_compile(cases.pop(0))  # imports
+    cases = random.Random(0).sample(CASES, len(CASES))
+    unchanged = Case("WGMMA", "WGMMA", 32)
+    la.plan(unchanged.copy()), gluon_compile(unchanged)  # imports
 
     def same_need_for_memory(plan: la.Plan, compiled: Any) -> bool:
         """Neither result can be compared with the other's; ours is verified, and both must see the same problem."""
         return compiled.metadata.shared > 0 or la.check(plan.op, scratch_bytes=0).ok
 
-    seconds = race(
-        lambda case: la.plan(case.copy()), gluon_compile, [(case, case) for case in cases], same_need_for_memory, 1
-    )
-    return [Row("plan and verify a 128x128 conversion (mean of 63)", "Gluon's compile", *seconds, 10)]
+    # The cases differ too much for a best round to mean anything, so every round counts.
+    hands = ([(case, case) for case in cases[at::10]] for at in range(10))
+    rounds = [race(lambda case: la.plan(case.copy()), gluon_compile, hand, same_need_for_memory, 1) for hand in hands]
+    seconds = map(statistics.mean, zip(*rounds, strict=True))
+    return [Row(f"plan and verify a 128x128 conversion, mean of {len(cases)}", "Gluon's compile", *seconds, 10)]
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ TESTS = {
     "calibration": "tests/calibration/test_calibration.py",
     "tables": "tests/calibration/test_table_coverage.py",
     "emitted": "tests/calibration/test_emitted_forms.py",
+    "triton": "tests/ptx/test_triton_kernels.py",
     "mutation": "tests/mutation/test_mutants.py::test_survivors_make_no_difference",
     "deletions": "tests/mutation/test_ptx_deletions.py::test_our_kernels",
 }
@@ -48,8 +49,11 @@ NumPy's answer with no hazard, in step and under adversarial schedules. There ar
 `./dev test` runs a few that between them cover every form, and `./dev long` runs all. The table also has every form
 that the conformance suite emits, and MMAs of each kind and data path.
 
-| Form | Evidence | JAX kernels | CUTLASS cases |
-|---|---|---|---|
+Triton's matmuls are a second opinion. They give NumPy's answer once the `tcgen05.fence::after_thread_sync` that they
+leave out is put in.
+
+| Form | Evidence | JAX kernels | CUTLASS cases | Triton kernels |
+|---|---|---|---|---|
 {forms}
 
 ### What is inferred
@@ -103,6 +107,7 @@ def files():
     books = {path.stem.partition("-")[2]: read(path.stem) for path in sorted(RECORDS.glob("calibration-*"))}
     by_jax = Counter(form for forms in books[max(books)].values() for form in forms)
     by_tables = sum(map(Counter, read("tables").values()), Counter())
+    by_triton = Counter(form for forms in read("triton").values() for form in forms)
     emitted = {form for forms in read("emitted").values() for form in forms}
 
     def evidence(form):
@@ -116,7 +121,7 @@ def files():
             else "manual"
         )
 
-    forms = sorted({*by_jax, *by_tables, *emitted})
+    forms = sorted({*by_jax, *by_tables, *by_triton, *emitted})
     grades, kinds = Counter(map(evidence, forms)), {}
     for by_kind in read("mutation").values():
         for kind, counts in by_kind.items():
@@ -126,7 +131,9 @@ def files():
     page = PAGE.format(
         summary=table((grade, meaning, grades[grade]) for grade, meaning in MEANINGS.items()),
         kernels=" and ".join(f"{len(book)} kernels on JAX {version}" for version, book in books.items()),
-        forms=table((f"`{f}`", evidence(f), by_jax[f] or "", by_tables[f] or "") for f in forms),
+        forms=table(
+            (f"`{f}`", evidence(f), *(count[f] or "" for count in (by_jax, by_tables, by_triton))) for f in forms
+        ),
         inferred=table((f"`{form}`", assumption(form)) for form in forms if evidence(form) == "inferred"),
         subjects=len(read("mutation")),
         mutants=total.total(),

@@ -134,7 +134,7 @@ def test_a_deadlock_names_where_each_side_waits():
         ("setp.lt.u32 p0, t, 9; @p0 shfl.sync.idx.b32 r0, t, 0, 31, -1;", "warp-divergence", "mask 0xffffffff"),
         ("bar.sync 16;", "barrier-misuse", "no barrier 16"),
         ("frobnicate.b32 r0, t;", "not-simulated", "frobnicate.b32"),
-        ("ret; add.cc.u32 r0, t, t;", "not-simulated", "the modifier .cc"),
+        ("ret; prmt.b32.f4e r0, t, t, t;", "not-simulated", "the modifier .f4e"),
         ("cp.async.bulk.tensor.2d.shared::cluster.global [r1], [g0, {t, t}], [r2];", "not-simulated", "TMA"),
         ("call.uni (r0), helper, (t);", "not-simulated", "function calls"),
         ("mov.u32 r0, %clock;", "ptx-syntax", "%clock"),

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from layoutalg.sim.ptx.decoding import INTEGERS, Builder, Decoder, Step, resized, width
-from layoutalg.sim.ptx.state import UNSIGNED
+from layoutalg.sim.ptx.state import UNSIGNED, Run
+from layoutalg.sim.ptx.syntax import Register
 from layoutalg.sim.values import Array, Bits, computed, origins_of, tracked
 
 _PAIRS = ("u16x2", "s16x2")
+_CARRY = Register("the carry flag", 1, 0)
 
 
 def typed(bits: Bits, dtype: str) -> Array:
@@ -36,8 +38,28 @@ def _plain(op: Decoder, dtype: str, count: int, function: Callable[..., Array]) 
     return op.computing(dtype, [dtype] * count, compute)
 
 
+def _with_carry(op: Decoder, dtype: str, first: Callable[..., Bits], count: int) -> Step:
+    """Extended precision: `first` of all operands but the last, plus or minus the last and any carry."""
+    sets, uses, subtracts = op.maybe("cc"), op.name.endswith("c"), op.name.startswith("sub")
+    target, *operands = op.operands(1 + count)
+    write, readers = op.result(target, dtype), [op.source(operand, dtype) for operand in operands]
+
+    def step(run: Run) -> None:
+        *others, last = (read(run) for read in readers)
+        start, carry = first(*others), run.read(_CARRY) if uses else Bits(np.zeros(len(run.active), bool))
+        term = last.values.astype(object) + carry.values.astype(int)
+        exact = start.values.astype(object) + (-term if subtracts else term)
+        write(run, computed((exact % (1 << width(dtype))).astype(last.values.dtype), start, last, carry))
+        if sets:
+            run.write(_CARRY, computed((exact >> width(dtype)).astype(bool), start, last, carry))
+
+    return step
+
+
 def _add(op: Decoder) -> Step:
     dtype, function = op.need(*INTEGERS, *_PAIRS), np.add if op.name == "add" else np.subtract
+    if op.name.endswith("c") or "cc" in op.modifiers:
+        return _with_carry(op, dtype, lambda a: a, 2)
     if dtype == "s32" and op.maybe("sat"):
         return _plain(op, dtype, 2, lambda a, b: function(a, b, dtype=np.int64).clip(-(2**31), 2**31 - 1).astype("i4"))
     if dtype in _PAIRS:
@@ -48,8 +70,8 @@ def _add(op: Decoder) -> Step:
 def _multiply(op: Decoder) -> Step:
     part, dtype = op.need("lo", "hi", "wide"), op.need(*INTEGERS)
     size, signed = width(dtype), dtype[0] == "s"
-    if part == "wide" and size == 64:
-        raise op.malformed("there is no wide product of 64-bit integers")
+    if part == "wide" and (size == 64 or op.name == "madc"):
+        raise op.malformed("this product has no wide form")
     result = f"{dtype[0]}{2 * size}" if part == "wide" else dtype
 
     def product(a: Bits, b: Bits) -> Bits:
@@ -65,6 +87,8 @@ def _multiply(op: Decoder) -> Step:
         term = product(a, b)
         return _carried(term.values + c.values, term, c)
 
+    if op.name == "madc" or ("cc" in op.modifiers and op.name == "mad" and part != "wide"):
+        return _with_carry(op, dtype, product, 3)
     if op.name == "mul":
         return op.computing(result, (dtype, dtype), product)
     return op.computing(result, (dtype, dtype, result), multiply_add)
@@ -126,8 +150,8 @@ def _find_bit(op: Decoder) -> Step:
 
 
 BUILDERS: dict[str, Builder] = {
-    **dict.fromkeys(("add", "sub"), _add),
-    **dict.fromkeys(("mul", "mad"), _multiply),
+    **dict.fromkeys(("add", "sub", "addc", "subc"), _add),
+    **dict.fromkeys(("mul", "mad", "madc"), _multiply),
     **dict.fromkeys(("div", "rem"), _divide),
     **dict.fromkeys(("min", "max"), _extremum),
     **dict.fromkeys(("abs", "neg"), _sign),

@@ -13,7 +13,7 @@ from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX, UNSUPPORTED
 MOST_NESTING = 64
 MOST_VARIABLE_BYTES = 1 << 24
 _TOKEN = re.compile(
-    r"""(?P<skipped>[ \t\r\f\v]+|//[^\n]*|\.(?:loc|file)[ \t][^\n]*)
+    r"""(?P<skipped>[ \t\f\v]+|//[^\n]*|\.(?:loc|file)[ \t][^\n]*)
       | (?P<lines>\n|/\*.*?\*/)
       | "[^"\n]*" | [A-Za-z_$%.](?:[\w$.]|::)* | \d+\.\d*(?:[eE][-+]?\d+)? | \d\w* | [-+{}\[\](),;:@!|<>=*&~]
       | (?P<stray>.)""",
@@ -112,7 +112,7 @@ class _Parser:
         self.at = 0
         self.scope_numbers = itertools.count()
         line = 1
-        for match in _TOKEN.finditer(text):
+        for match in _TOKEN.finditer(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))):
             if match.lastgroup is None:
                 self.tokens.append(match[0])
                 self.lines.append(line)

@@ -1,0 +1,85 @@
+"""Kernels from a second compiler. Triton also uses forms that JAX does not: tf32, and the shape 16x32bx2."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import layoutalg as la
+from calibration import evidence
+
+pytestmark = pytest.mark.peers
+triton = pytest.importorskip("triton")
+tl = triton.language
+POINTERS = {"float16": "*fp16", "float32": "*fp32", "int32": "*i32", "int8": "*i8", "float8_e4m3fn": "*fp8e4nv"}
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")  # else Triton warns
+
+    def compile_(kernel, arrays, **constants):
+        types = [*(POINTERS[array.dtype.name] for array in arrays), *["constexpr"] * len(constants)]
+        source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants)
+        return triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 100, 32)).asm["ptx"]
+
+    return compile_
+
+
+def run(ptx, arrays, **options):
+    unused = len(re.findall(r"\.param \.", ptx)) - len(arrays)  # Triton's own scratch pointers
+    return la.sim.run_ptx(ptx, [*arrays, *[0] * unused], **options)[len(arrays) - 1]
+
+
+@triton.jit
+def softmax(x, y, n: tl.constexpr):
+    column = tl.arange(0, 1024)
+    at = tl.program_id(0) * n + column
+    values = tl.load(x + at, column < n, -float("inf")).to(tl.float32)
+    weights = tl.exp(values - tl.max(values, 0))
+    tl.store(y + at, weights / tl.sum(weights, 0), column < n)
+
+
+def test_a_masked_softmax(compiled):
+    x = np.random.default_rng(0).normal(size=(3, 700)).astype(np.float16)
+    arrays, weights = [x, np.zeros(x.shape, np.float32)], np.exp(x.astype(float))
+    assert_allclose(
+        run(compiled(softmax, arrays, n=700), arrays, grid=3), weights / weights.sum(1, keepdims=True), 1e-5
+    )
+
+
+@triton.jit
+def sort_and_scan(x, y):
+    values = tl.load(x + tl.arange(0, 256))
+    tl.store(y + tl.arange(0, 256), tl.cumsum(values, 0) + tl.sort(values))
+
+
+def test_a_sort_and_a_scan(compiled):
+    x = np.random.default_rng(0).integers(-99, 99, 256, np.int32)
+    assert_array_equal(run(compiled(sort_and_scan, [x, x]), [x, 0 * x]), x.cumsum() + np.sort(x))
+
+
+@triton.jit
+def matmul(a, b, out, m: tl.constexpr):
+    rows, inner = tl.arange(0, m)[:, None] * 64, tl.arange(0, 64)
+    product = tl.dot(tl.load(a + rows + inner[None, :]), tl.load(b + inner[:, None] * 64 + inner[None, :]))
+    tl.store(out + rows + inner[None, :], product)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "form"),
+    [(np.float16, 128, "kind::f16"), (np.float32, 128, "kind::tf32"), (ml_dtypes.float8_e4m3fn, 64, "16x32bx2")],
+)
+def test_a_matmul(compiled, dtype, m, form):
+    a, b = (np.random.default_rng(rows).integers(-4, 5, (rows, 64)) for rows in (m, 64))
+    arrays = [a.astype(dtype), b.astype(dtype), np.zeros((m, 64), np.float32)]
+    ptx = compiled(matmul, arrays, m=m)
+    assert form in ptx
+    # Triton leaves out the fence that the manual asks for between an mbarrier and a load of TMEM.
+    fenced = ptx.replace("tcgen05.ld.", "tcgen05.fence::after_thread_sync; tcgen05.ld.")
+    with evidence.executed_forms() as forms:
+        assert_array_equal(run(fenced, arrays), a @ b)
+    evidence.assert_recorded("triton", f"{np.dtype(dtype).name}, M={m}", forms)
