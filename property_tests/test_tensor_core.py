@@ -4,10 +4,11 @@ import pytest
 from hypothesis import Phase, given, settings
 
 import layoutalg as la
+from copy_oracle import compiled
 from effort import effort
 from layoutalg.testing.mma_strategies import faulty_mmas, mmas, tmem_copies
 from mma_cases import errors
-from mma_oracle import assert_exact, compiled
+from mma_oracle import assert_exact
 
 
 @settings(max_examples=effort(200, 5000))

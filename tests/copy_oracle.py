@@ -60,10 +60,6 @@ def viewed(tile, whole, starts=None):
     return whole[tuple(box)].transpose([span.axis for span in tile.spans])
 
 
-def simulated(kernel, inputs, **options):
-    return la.simulate(kernel, inputs, **options)
-
-
 def compiled(kernel, inputs, backend="mosaic", **options):
     """As `simulate`, but by running the compiled PTX."""
     built = la.get_backend(backend).compile(kernel, **options)
@@ -78,12 +74,11 @@ def compiled(kernel, inputs, backend="mosaic", **options):
     def logical(tile, data):
         return np.stack([tile.unpack(part) for part in data]) if tile.multimem else tile.unpack(data)
 
-    pair = (built.ctas, 1, 1)
-    results = la.sim.run_ptx(built.ptx, [parameter(name) for name in built.params], grid=pair, cluster=pair)
+    results = la.sim.run_ptx(built.ptx, [parameter(name) for name in built.params], strict=True)
     return {name: logical(tiles[name], data) for name, data in zip(built.params, results, strict=True) if name in tiles}
 
 
-def assert_copies(*ops, run=simulated, seed=0, **options):
+def assert_copies(*ops, run=la.simulate, seed=0, **options):
     """Runs the copies in one kernel. Each whole destination must hold the source in its view, and else be as before."""
     rng = np.random.default_rng(seed)
     steps, inputs, expected = [], {}, {}

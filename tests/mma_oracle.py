@@ -1,15 +1,12 @@
-"""Small-integer operands for an MMA or a copy, NumPy's answer, and the answer of the compiled kernel."""
+"""Small-integer operands for an MMA or a copy, and NumPy's answer."""
 
 import numpy as np
 
 import layoutalg as la
+from copy_oracle import viewed
 from layoutalg.ir.naming import with_names
 
 PAIRS = np.array([(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)])
-
-
-def viewed(tile, whole):
-    return whole[tuple(slice(*ends) for ends in tile.box)].transpose([span.axis for span in tile.spans])
 
 
 def random_operand(op, role, rng):
@@ -56,24 +53,11 @@ def expected(op, wholes):
     return result
 
 
-def simulated(kernel, inputs, cta_group):
-    return la.simulate(kernel, inputs)
-
-
-def compiled(kernel, inputs, cta_group, backend="mosaic"):
-    built = la.get_backend(backend).compile(kernel)
-    tiles = [kernel.tiles[name] for name in built.params]
-    buffers = [t.pack(inputs[t.name]) if t.name in inputs else np.zeros(t.nbytes, np.uint8) for t in tiles]
-    pair = {"grid": (2, 1, 1), "cluster": (2, 1, 1)} if cta_group == 2 else {}
-    results = la.sim.run_ptx(built.ptx, buffers, threads=128, **pair)
-    return {tile.name: tile.unpack(data) for tile, data in zip(tiles, results, strict=True)}
-
-
-def assert_exact(op, run=simulated, seed=0):
+def assert_exact(op, run=la.simulate, seed=0):
     op, rng = with_names(op), np.random.default_rng(seed)
     kernel = la.Kernel.around(op)
     wholes = {role: random_operand(op, role, rng) for role in op.tiles}
     inputs = {f"{tile.name}_in": wholes[role] for role, tile in op.tiles.items() if f"{tile.name}_in" in kernel.tiles}
     written = op.writes[0]
-    outputs = run(kernel, inputs, 1 if written.cta_split is None else 2)
+    outputs = run(kernel, inputs)
     np.testing.assert_array_equal(outputs[f"{written.name}_out"].astype(np.float64), expected(op, wholes))

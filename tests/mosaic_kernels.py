@@ -38,17 +38,3 @@ def trace(body, inputs=(), scratch=()):
 
     with _jax.tracing_for((10, 0)), _jax.mlir_context():
         mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), tuple(inputs), (), scratch)
-
-
-def run_kernel(backend, kernel, arrays, **options):
-    """The logical arrays of a Kernel's global tiles, once its compiled PTX has run. Those not given start as zeros."""
-    built, tiles = la.get_backend(backend).compile(kernel, **options), la.Kernel.around(kernel).tiles
-
-    def parameter(name):
-        if name not in tiles:
-            return np.array([arrays[name]], np.int32)
-        return tiles[name].pack(arrays[name]) if name in arrays else np.zeros(tiles[name].nbytes, np.uint8)
-
-    pair = (built.ctas, 1, 1)
-    results = la.sim.run_ptx(built.ptx, [parameter(name) for name in built.params], grid=pair, cluster=pair)
-    return {name: tiles[name].unpack(data) for name, data in zip(built.params, results, strict=True) if name in tiles}

@@ -16,9 +16,9 @@ from layoutalg_mosaic._jax import Value, arith, gpu, ir, llvm, nvvm
 GLOBAL, SHARED, TMEM = 1, 3, 6  # NVVM's address spaces
 WARPGROUP = 128
 
-_NATIVE = {"+": arith.addi, "&": arith.andi, "^": arith.xori, "<<": arith.shli, ">>": arith.shrui}
-_BY_POWER_OF_TWO = {"*": arith.muli, "/": arith.divui, "%": arith.remui}
-_OPAQUE = {"*": "mul.lo.u32", "/": "div.u32", "%": "rem.u32"}
+_NATIVE = {"+": arith.addi, "&": arith.andi, "^": arith.xori, ">>": arith.shrui}
+_BY_POWER_OF_TWO = {"/": arith.divui, "%": arith.remui}
+_OPAQUE = {"*": "mul.lo.u32", "<<": "shl.b32", "/": "div.u32", "%": "rem.u32"}
 _COMPARISONS = {"==": arith.CmpIPredicate.eq, "<": arith.CmpIPredicate.ult}
 
 
@@ -152,12 +152,14 @@ class Operands:
         if op in _COMPARISONS:
             return arith.extui(integer(32), arith.cmpi(_COMPARISONS[op], left, right))
         owner = right.owner
-        if isinstance(owner, arith.ConstantOp) and owner.literal_value > 0 and owner.literal_value.bit_count() == 1:
+        # Left to LLVM, a product with one bit or a remainder of a small number becomes a `selp`, and two bits that
+        # change places become a whole bit reversal.
+        if not isinstance(owner, arith.ConstantOp):
+            return inline_asm(f"{_OPAQUE[op]} $0, $1, $2;", [left, right], 1, pure=True)[0]
+        value = owner.literal_value % (1 << 32)
+        if op in _BY_POWER_OF_TWO and value.bit_count() == 1:
             return _BY_POWER_OF_TWO[op](left, right)
-        # Left to LLVM, a product with one bit or a remainder of a small number becomes a `selp`.
-        if isinstance(owner, arith.ConstantOp):
-            return inline_asm(f"{_OPAQUE[op]} $0, $1, {owner.literal_value % (1 << 32)};", [left], 1, pure=True)[0]
-        return inline_asm(f"{_OPAQUE[op]} $0, $1, $2;", [left, right], 1, pure=True)[0]
+        return inline_asm(f"{_OPAQUE[op]} $0, $1, {value};", [left], 1, pure=True)[0]
 
 
 def _is_boolean(index: Index) -> bool:

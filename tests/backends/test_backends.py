@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import layoutalg as la
+from copy_oracle import compiled
 from layoutalg import ir
-from mosaic_kernels import numbers, run_kernel
+from mosaic_kernels import numbers
 
 pytestmark = [pytest.mark.compiler, pytest.mark.parametrize("backend", ["mosaic", "cuda"])]
 THREAD = ir.Variable("thread")
@@ -16,7 +17,7 @@ def test_a_buffer_is_read_and_written_at_a_run_time_offset(backend):
     a = numbers((128, 64), np.int32)
     tile, x = la.GmemTile(a.shape, "s32", name="a"), la.Fragment((128, 16), "s32", "WGMMA", name="x")
     moving = tile[:, 16:][:, la.DynamicSlice("j", 16, multiple_of=4, max_start=32)]
-    result = run_kernel(backend, la.Kernel([la.Copy(tile[:, :16], x), la.Copy(x, moving, "add")]), {"a": a, "j": 12})
+    result = compiled(la.Kernel([la.Copy(tile[:, :16], x), la.Copy(x, moving, "add")]), {"a": a, "j": 12}, backend)
     a[:, 28:44] += a[:, :16]
     assert_array_equal(result["a"], a)
 
@@ -45,7 +46,7 @@ def test_any_name_is_safe(backend):
     a = numbers((128, 4), np.float32)
     names = ["class", "a b", "a_b", '*/ "\n#error \\', "größe %0 $1", "thread", "0", "??/"]
     tiles = [la.GmemTile(a.shape, "f32", name=name) for name in names]
-    results = run_kernel(backend, la.Kernel([la.Copy(tiles[0], tile) for tile in tiles[1:]]), {"class": a})
+    results = compiled(la.Kernel([la.Copy(tiles[0], tile) for tile in tiles[1:]]), {"class": a}, backend)
     assert list(results) == names
     assert_array_equal(list(results.values()), [a] * len(names))
 

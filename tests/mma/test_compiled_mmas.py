@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import layoutalg as la
+from copy_oracle import compiled
 from effort import effort
 from mma_cases import KINDS, mma, operand
-from mma_oracle import assert_exact, compiled
+from mma_oracle import assert_exact
 
 pytestmark = pytest.mark.compiler
 
@@ -39,7 +40,7 @@ def test_what_jax_refuses_is_exact(op):
 
 def test_unsigned_bytes_are_not_signed():
     kernel = la.Kernel.around(mma("i8", n=8, a="u8", b="u8", accumulate=False))
-    outputs = compiled(kernel, {"a_in": np.full((128, 128), 200), "b_in": np.ones((8, 128), int)}, 1)
+    outputs = compiled(kernel, {"a_in": np.full((128, 128), 200), "b_in": np.ones((8, 128), int)})
     assert (outputs["d_out"] == 25600).all()
 
 
@@ -57,4 +58,4 @@ def test_metadata_and_scales_go_from_the_host_through_shared_memory():
     kernel = la.Kernel([*ops, op, la.Copy(op.d, la.GmemTile((m, n), "f32", name="out"))])
     inputs = {"a_in": values, "b_in": b, "metadata_in": meta, "a_scale_in": a_scale, "b_scale_in": b_scale}
     expected = (dense * a_scale.repeat(64, axis=1)) @ (b * b_scale.repeat(64, axis=1)).T
-    np.testing.assert_array_equal(compiled(kernel, inputs, 1)["out"], expected)
+    np.testing.assert_array_equal(compiled(kernel, inputs)["out"], expected)

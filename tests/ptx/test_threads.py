@@ -130,7 +130,7 @@ def test_a_deadlock_names_where_each_side_waits():
         ("ld.global.b32 r0, [g1+-4];", "access-out-of-bounds", "thread 0: the 4 bytes at offset -4"),
         ("ld.global.b32 r0, [0];", "access-out-of-bounds", "0x0 is in no global buffer"),
         ("ld.shared.b32 r0, [smem+4096];", "access-out-of-bounds", "which has 4096 bytes"),
-        ("multimem.st.relaxed.sys.global.b32 [g0], t;", "illegal-instruction", "is not the Multimem"),
+        ("multimem.st.relaxed.sys.global.b32 [g1], t;", "illegal-instruction", "cannot be both"),
         ("setp.lt.u32 p0, t, 9; @p0 shfl.sync.idx.b32 r0, t, 0, 31, -1;", "warp-divergence", "mask 0xffffffff"),
         ("bar.sync 16;", "barrier-misuse", "no barrier 16"),
         ("frobnicate.b32 r0, t;", "not-simulated", "frobnicate.b32"),
@@ -185,6 +185,7 @@ def test_a_multimem_address_is_every_devices_buffer():
     body = "multimem.ld_reduce.relaxed.sys.global.add.u32 r0, [g0]; multimem.st.relaxed.sys.global.b32 [g0+4], r0;"
     (found,) = la.sim.run_ptx(kernel(body), [la.sim.Multimem(np.array([[3, 0], [4, 0]], np.int32))], 1)
     assert_array_equal(found, [[3, 7], [4, 7]])
+    assert_array_equal(la.sim.run_ptx(kernel(body), [np.array([3, 0], np.int32)], 1)[0], [3, 3])
 
 
 _ONE = [np.zeros(4, np.int32)]

@@ -47,7 +47,7 @@ class AddressMap:
     def __init__(self, entry: Entry, dynamic_bytes: int | None) -> None:
         self.addresses: dict[Variable, int] = {}
         self.buffers: list[list[Memory]] = []
-        self.multimem: set[int] = set()
+        self.multimem: dict[int, bool] = {}  # by window; for a plain array, its first use decides
         self.kernel_params = frozenset(entry.params)
         self.params = filled("the parameters", np.zeros(self._pack(entry.params), np.uint8), writable=False)
         # The parameters of a call are each thread's own, like its local variables.
@@ -77,7 +77,7 @@ class AddressMap:
         window = _FIRST_BUFFER + len(self.buffers)
         self.buffers.append(copies)
         if multimem:
-            self.multimem.add(window)
+            self.multimem[window] = True
         return window << WINDOW_BITS
 
 
@@ -122,9 +122,8 @@ class Spaces:
             address = (window << WINDOW_BITS) + int(offsets[0]) & (1 << 64) - 1
             raise machine.error(hazards.OUT_OF_BOUNDS, threads[0], f"address {address:#x} is in no global buffer")
         memories = layout.buffers[window - _FIRST_BUFFER]
-        if (space == "multimem") != (window in layout.multimem):
-            given = "is a Multimem, which only" if window in layout.multimem else "is not the Multimem that"
-            message = f"{memories[0].name} {given} multimem instructions can use"
+        if layout.multimem.setdefault(window, space == "multimem") != (space == "multimem"):
+            message = f"{memories[0].name} is used as a multimem address and as a plain one, and cannot be both"
             raise machine.error(hazards.ILLEGAL_INSTRUCTION, threads[0], message)
         return Place(memories, rows, locate(machine, memories[0].whole, threads, offsets, size))
 
