@@ -28,6 +28,12 @@ def test_threads_leave_a_loop_at_different_times_and_meet_again(schedule):
     assert per_thread(body, 64, schedule=schedule) == [sum(range(t ^ 1)) for t in range(64)]
 
 
+def test_a_switch():
+    body = """rem.u32 r2, t, 3; table: .branchtargets a, b, a; brx.idx r2, table;
+      a: mov.b32 r0, 5; bra end; b: mov.b32 r0, 6; end:"""
+    assert per_thread(body, 4) == [5, 6, 5, 5]
+
+
 @pytest.mark.parametrize(
     ("body", "expected"),
     [

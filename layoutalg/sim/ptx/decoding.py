@@ -21,6 +21,7 @@ Reader: TypeAlias = Callable[[Run], Bits]
 Writer: TypeAlias = Callable[[Run, Bits], None]
 Locator: TypeAlias = Callable[[Run], Array]
 Step: TypeAlias = Callable[[Run], Iterable[Wait] | None]
+Jump: TypeAlias = Callable[[Run], Iterable[tuple[int, Array]]]  # each statement to go to, with its threads
 Builder: TypeAlias = Callable[["Decoder"], Step]
 
 BITS = ("b16", "b32", "b64")
@@ -33,12 +34,12 @@ ALL_LANES = 0xFFFFFFFF
 
 
 class Instruction(NamedTuple):
-    """Threads that pass the `guard` run `step`, or go to statement `target`. First the lanes in `members` converge."""
+    """Threads that pass the `guard` run `step`, or else `jump`. First the lanes in `members` converge."""
 
     step: Step
     guard: Reader | None = None
     members: Reader | None = None
-    target: int | None = None
+    jump: Jump | None = None
 
 
 def width(dtype: str) -> int:
@@ -79,7 +80,7 @@ class Decoder:
         self.statement, self.name = statement, name
         self.modifiers = statement.opcode[len(name) :].split(".")[1:]
         self.members: Reader | None = None
-        self.target: int | None = None
+        self.jump: Jump | None = None
 
     def malformed(self, message: str) -> LayoutError:
         return PTX_SYNTAX.error(f"{self.statement}: {message}")
@@ -214,4 +215,4 @@ class Decoder:
         if self.modifiers:
             raise self.unsupported(f"the modifier .{self.modifiers[0]}")
         guard = parse_operands(self.statement.guard, self.statement)
-        return Instruction(step, self.source(guard[0], "pred") if guard else None, self.members, self.target)
+        return Instruction(step, self.source(guard[0], "pred") if guard else None, self.members, self.jump)

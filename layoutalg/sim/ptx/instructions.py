@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from layoutalg.diagnostics.rules.hazards import TRAP, UNSUPPORTED
+from layoutalg.diagnostics.rules.hazards import OUT_OF_BOUNDS, TRAP, UNSUPPORTED
 from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
-from layoutalg.sim.ptx.operands import Name
+from layoutalg.sim.ptx.operands import Name, Operand
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Statement
+from layoutalg.sim.values import Array
 
 _PAST_THE_END = 1 << 62
 _TMA = ("cp.async.bulk", "cp.reduce.async.bulk", "tensormap", "prefetch.tensormap", "fence.proxy.tensormap")
@@ -17,20 +18,43 @@ def _nothing(run: Run) -> None:
     pass
 
 
-def _branch(op: Decoder) -> Step:
-    op.maybe("uni")
-    (label,) = op.operands(1)
+def _statement(op: Decoder, label: Operand) -> int:
     target = op.statement.scope.find(label.text) if isinstance(label, Name) else None
     if not isinstance(target, int):
         raise op.malformed("it does not name a label that is in scope")
-    op.target = target
+    return target
+
+
+def _branch(op: Decoder) -> Step:
+    op.maybe("uni")
+    target = _statement(op, op.operands(1)[0])
+    op.jump = lambda run: [(target, run.active)]
+    return _nothing
+
+
+def _switch(op: Decoder) -> Step:
+    op.maybe("uni")
+    index, table = op.operands(2)
+    labels = op.statement.scope.find(table.text) if isinstance(table, Name) else None
+    if not isinstance(labels, list):
+        raise op.malformed("it does not name a list of .branchtargets")
+    read, targets = op.source(index, "u32"), [_statement(op, Name(label)) for label in labels]
+
+    def jump(run: Run) -> list[tuple[int, Array]]:
+        choices = run.known(read(run), "a branch")
+        if choices.max() >= len(targets):
+            message = f"it takes branch {choices.max()} of {len(targets)}"
+            raise run.machine.error(OUT_OF_BOUNDS, run.active[choices.argmax()], message)
+        return [(targets[choice], run.active[choices == choice]) for choice in sorted(set(choices.tolist()))]
+
+    op.jump = jump
     return _nothing
 
 
 def _exit(op: Decoder) -> Step:
     op.maybe("uni")
     op.operands(0)
-    op.target = _PAST_THE_END
+    op.jump = lambda run: [(_PAST_THE_END, run.active)]
     return _nothing
 
 
@@ -55,6 +79,7 @@ def _hint(op: Decoder) -> Step:
 
 _BUILDERS: dict[str, Builder] = {
     "bra": _branch,
+    "brx.idx": _switch,
     **dict.fromkeys(("ret", "exit"), _exit),
     **dict.fromkeys(("trap", "call"), _trap),
     **dict.fromkeys(("setmaxnreg", "nanosleep", "prefetch", "griddepcontrol"), _hint),

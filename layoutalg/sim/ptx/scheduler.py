@@ -87,7 +87,7 @@ class Scheduler:
         whole = len(threads) == WARP * len(np.unique(threads // WARP)) if len(threads) < len(run.exited) else True
         stop = min((site for site, _ in self.ready if site > group.site), default=len(self.instructions))
         for site in range(group.site, stop):
-            step, guard, members, target = self.instructions[site]
+            step, guard, members, jump = self.instructions[site]
             self._count(site, threads)
             if members and not whole and self._gather(_Group(site, threads, group.turn), members):
                 return
@@ -95,8 +95,9 @@ class Scheduler:
                 run.active = threads[run.known(guard(run), "a predicate")]
                 if not len(run.active):
                     continue
-            if target is not None:
-                self._add(_Group(target, run.active, next(self.turns) if target <= site else group.turn))
+            if jump:
+                for target, going in jump(run):
+                    self._add(_Group(target, going, next(self.turns) if target <= site else group.turn))
                 self._go_on(site, threads, run.active, group.turn)
                 return
             if (waits := step(run)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX, UNSUPPORTED
@@ -60,15 +60,18 @@ class Variable(NamedTuple):
     initial: tuple[str, ...] = ()
 
 
+Meaning: TypeAlias = Register | Variable | int | list[str]
+
+
 class Scope:
-    """What a pair of braces declares. A label stands for the number of its statement."""
+    """What a pair of braces declares. A label stands for the number of its statement, or for a list of labels."""
 
     def __init__(self, parent: Scope | None, number: int) -> None:
         self.parent, self.number = parent, number
-        self.names: dict[str, Register | Variable | int] = {}
+        self.names: dict[str, Meaning] = {}
         self.families: dict[str, tuple[int, int]] = {}  # %r<8>: the count and the bits
 
-    def find(self, name: str) -> Register | Variable | int | None:
+    def find(self, name: str) -> Meaning | None:
         if name not in self.names:
             family = name.rstrip("0123456789")
             count, bits = self.families.get(family, (0, 0))
@@ -235,7 +238,7 @@ class _Parser:
                 entry.variables.extend(self.variables(scope))
             elif self.skip(".reg"):
                 self.registers(scope)
-            elif self.next in (".pragma", ".branchtargets", ".callprototype", ".calltargets"):
+            elif self.next in (".pragma", ".callprototype", ".calltargets"):
                 self.until(";")
             elif not self.skip(";"):
                 self.statement(entry.statements, scope)
@@ -244,11 +247,12 @@ class _Parser:
         guard = ["!"] * self.skip("!") + [self.name()] if self.skip("@") else []
         line, word = self.lines[self.at], self.name()
         if not guard and self.skip(":"):
-            self.declare(scope, word, len(statements))
+            listed = self.until(";")[::2] if self.skip(".branchtargets") else None
+            self.declare(scope, word, len(statements) if listed is None else listed)
         else:
             statements.append(Statement(line, word, self.until(";"), guard, scope))
 
-    def declare(self, scope: Scope, name: str, meaning: Register | Variable | int) -> None:
+    def declare(self, scope: Scope, name: str, meaning: Meaning) -> None:
         if name in scope.names:
             raise PTX_SYNTAX.error(f"line {self.lines[self.at - 1]}: {name} is declared twice")
         scope.names[name] = meaning
