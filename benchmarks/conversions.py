@@ -1,7 +1,7 @@
 """Register conversions beside Gluon's and JAX's: the time to plan, and the compiled code.
 
 Every contestant converts the same opaque 32-bit words, which volatile loads make and volatile stores consume, so
-that the PTX holds nothing but the conversion. It is counted and assembled, not run.
+that the PTX holds nothing but the conversion. The tests check that conversions are right.
 """
 
 from __future__ import annotations
@@ -15,10 +15,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
 
 import layoutalg as la
 from benchmarks.measure import Row, race, report
 from layoutalg.backend import assemble
+from layoutalg.hardware import banks
+from layoutalg.sim import memory
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # else Triton warns
@@ -69,8 +74,27 @@ class Quality(NamedTuple):
     permutes: int  # prmt, selp, and moves that pack two halves
     barriers: int
     scratch: int
+    conflicts: int
     registers: int
     spills: int
+
+
+def bank_conflicts(ptx: str) -> int:
+    """From the addresses that the PTX gives on the simulator, once its opaque loads and stores are taken out."""
+    total, note = 0, memory.note
+
+    def counting(machine: Any, accessed: Any, sort: Any, threads: Any, starts: Any, size: int, *data: Any) -> None:
+        nonlocal total
+        addresses = np.full((1, 128), -1)
+        addresses[0, threads] = starts
+        total += banks.conflicts(addresses, size) * (accessed.space == "shared")
+        note(machine, accessed, sort, threads, starts, size, *data)
+
+    ptx = re.sub(r"ld\.volatile\.global\.b32 (\S+), \[p\];", r"mov.b32 \1, 0;", ptx)
+    ptx = re.sub(r"st\.volatile\.global\.b32 \[p\], \S+;", "", ptx)
+    with mock.patch.object(memory, "note", counting):
+        la.sim.run_ptx(ptx, [0] * ptx.count(".param ."))
+    return total
 
 
 def quality(ptx: str, scratch: int) -> Quality:
@@ -79,9 +103,8 @@ def quality(ptx: str, scratch: int) -> Quality:
 
     packs = len(re.findall(r"mov\.b32\s+%\w+,\s*\{", ptx))  # ptxas makes a prmt of each
     built = assemble(ptx)
-    return Quality(
-        count(_MOVES), count("prmt|selp") + packs, count("bar|barrier"), scratch, built.registers, built.spill_bytes
-    )
+    counts = count(_MOVES), count("prmt|selp") + packs, count("bar|barrier")
+    return Quality(*counts, scratch, bank_conflicts(ptx), built.registers, built.spill_bytes)
 
 
 @gluon.jit
@@ -117,20 +140,20 @@ def gluon_quality(case: Case) -> Quality:
 
 
 def _mosaic_ptx(case: Case, convert: Any, scratch: int) -> str:
-    def body(context: Any, unused: Any, memory: Any) -> None:
+    def body(context: Any, unused: Any, shared: Any) -> None:
         word = ir.IntegerType.get_signless(32)
         words = [llvm.inline_asm(word, [], _MAKE, "=r", has_side_effects=True) for _ in range(4 * case.bits)]
         source, destination = (la.to_jax(LAYOUTS[name], SHAPE) for name in case[:2])
         x = from_words(words, SHAPE, source, ir.IntegerType.get_signless(case.bits), False)
-        for value in to_words(convert(x, destination, memory)):
+        for value in to_words(convert(x, destination, shared)):
             llvm.inline_asm(word, [value], _USE, "=r,r", has_side_effects=True)
 
-    memory = jax.ShapeDtypeStruct((scratch,), "uint8") if scratch else ()
-    return lam.compile_ptx(body, (), jax.ShapeDtypeStruct((1,), "int32"), memory)
+    shared = jax.ShapeDtypeStruct((scratch,), "uint8") if scratch else ()
+    return lam.compile_ptx(body, (), jax.ShapeDtypeStruct((1,), "int32"), shared)
 
 
 def our_quality(case: Case, scratch: int) -> Quality:
-    ptx = _mosaic_ptx(case, lambda x, layout, memory: lam.to_layout(x, layout, memory if scratch else None), scratch)
+    ptx = _mosaic_ptx(case, lambda x, layout, shared: lam.to_layout(x, layout, shared if scratch else None), scratch)
     return _net(quality(ptx, la.plan(case.copy(), scratch_bytes=scratch).scratch_bytes), case)
 
 
@@ -168,23 +191,11 @@ def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
     for peer, measure in (("Gluon", gluon_quality), ("JAX", jax_quality)):
         theirs = {case: found for case in cases if (found := measure(case))}
         ours = {case: our_quality(case, found.scratch) for case, found in theirs.items()}
-        conflicts = sum(
-            la.plan(case.copy(), scratch_bytes=found.scratch).bank_conflicts for case, found in theirs.items()
-        )
-        for name, results, stalls in ((peer, theirs, "not counted"), ("layoutalg", ours, conflicts)):
-            moves, permutes, barriers, scratch, registers, spills = (
-                zip(*results.values(), strict=True) if results else [(0,)] * 6
-            )
-            totals = (
-                sum(moves),
-                sum(permutes),
-                sum(barriers),
-                max(scratch),
-                stalls,
-                max(registers),
-                sum(map(bool, spills)),
-            )
-            yield f"| the {len(results)} that {peer} does | {name} | {' | '.join(map(str, totals))} |"
+        for name, results in ((peer, theirs), ("layoutalg", ours)):
+            each = Quality(*zip(*results.values(), strict=True))
+            totals = *map(sum, each[:3]), max(each.scratch), sum(each.conflicts), max(each.registers)
+            spilling = sum(map(bool, each.spills))
+            yield f"| the {len(results)} that {peer} does | {name} | {' | '.join(map(str, totals))} | {spilling} |"
         worse += [
             f"{case}: {ours[case]}; {peer}: {found}"
             for case, found in theirs.items()

@@ -39,14 +39,20 @@ def fitting_fragments(shape, dtype):
 @pytest.mark.parametrize("bits", DTYPES)
 @pytest.mark.parametrize("name", TMEM_LAYOUTS)
 def test_every_named_register_layout_with_every_named_tmem_layout(name, bits):
-    """`plan` verifies. CI takes the pairs in turn over the widths, and the long run takes all, packed and unpacked."""
+    """`plan` verifies. CI takes the pairs in turn over the widths, and the long run takes all, packed and unpacked.
+
+    Layouts that give most of the array to every thread are taken on the narrow shape.
+    """
     pairs = []
-    for shape, packing in product(((128, 64), (64, 64)), {32 // bits, 1}):
+    for shape, packing in product(((128, 64), (64, 64), (64, 16)), {32 // bits, 1}):
         with suppress(la.LayoutError):
             tile = la.TmemTile(shape, DTYPES[bits], packing, layout=name)
             pairs += [(tile, x) for x in fitting_fragments(shape, DTYPES[bits]).values() if tile.columns <= 512]
     assert len(pairs) >= 18
-    step, pairs = effort(13, 1), [(tile, x) for tile, x in pairs if x.registers <= effort(128, 4096)]
+    step, pairs = (
+        effort(17, 1),
+        [(tile, x) for tile, x in pairs if x.registers <= (effort(128, 1024) if x.size == 1024 else 256)],
+    )
     for tile, x in pairs[(bits + len(name)) % step :: step]:
         assert "tcgen05.ld" in la.plan(la.Copy(tile, x)).counts()
         assert "tcgen05.st" in la.plan(la.Copy(x, tile)).counts()
