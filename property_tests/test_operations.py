@@ -69,7 +69,8 @@ def mismatched(draw):
     op = draw(testing.operations())
     role = draw(st.sampled_from(sorted(op.tiles)))
     old = op.tiles[role]
-    stranger = st.sampled_from([old.T, old[..., -1:], *op.tiles.values()]) | testing.tiles()
+    views = [old.T, old.parent] if old.cta_split is not None else [old.T, old.parent, old[..., -1:]]
+    stranger = st.sampled_from([*views, *op.tiles.values()]) | testing.tiles()
     if len(old.shape) <= 2 and old.size <= 8192:
         stranger |= testing.tiles(old.shape, old.dtype)
     options = {"reduce": ["add", "max", "xor"], "via": [None]} if isinstance(op, la.Copy) else {"cta_group": [1, 2]}

@@ -132,10 +132,10 @@ def _reduction_problems(op: Copy, reduce: str) -> Iterator[Problem]:
 
 def needs_pairs(op: Copy) -> bool:
     """Whether the narrowest instruction for this reduction takes two elements."""
+    if op.reduce is None or not isinstance(op.dst, GmemTile):
+        return False
     element = op.dst.storage.element
-    return (
-        op.reduce is not None and 8 * min(reduction_forms(op.dst.memory, op.reduce, element), default=0) > element.bits
-    )
+    return 8 * min(reduction_forms(op.dst.memory, op.reduce, element), default=0) > element.bits
 
 
 def register_route_problems(op: Copy, scratch: int) -> Iterator[Problem]:

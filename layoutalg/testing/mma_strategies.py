@@ -195,7 +195,7 @@ def _packed_a(op: Mma) -> bool:
 
 def _small_pair(op: Mma) -> bool:
     """All of its D would still fit in one CTA."""
-    return op.cta_group == 2 and op.d.size <= 128 * MAX_N
+    return op.cta_group == 2 and isinstance(op.d, TmemTile) and 2 * op.d.columns <= MAX_N
 
 
 def _shifted_d(op: Mma) -> Mma:

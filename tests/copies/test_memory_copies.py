@@ -106,6 +106,7 @@ def test_a_splat_takes_the_widest_multimem_instruction(dtype, reduce, size):
         ("s8", "add", la.GmemTile, "reduce-type"),
         ("f16", "min", la.SmemTile, "reduce-type"),
         ("f32", "add", la.TmemTile, "reduce-destination"),
+        ("f16", "max", la.TmemTile, "reduce-destination"),
         ("f16", "max", lambda *sizes: la.GmemTile(*sizes, strides=(9, 1)), "reduce-vector"),
         ("f16", "max", lambda *sizes: la.GmemTile(*sizes, multimem=True), "multimem-float-extremum"),
     ],
