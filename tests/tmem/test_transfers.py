@@ -164,6 +164,14 @@ def test_a_rows_largest_magnitude(propagate_nan, function, run):
     assert_array_equal(run(kernel, {"src_in": values}, target="sm_103a")["rows_out"], function(np.abs(values), axis=1))
 
 
+def test_both_results_of_a_reducing_load_can_go_through_scratch():
+    tiles = la.Fragment((128, 24), "s32", "WGMMA"), la.Fragment((128,), "s32", "WGMMA_ROW")
+    values = np.random.default_rng(0).integers(-99, 99, (128, 24))
+    results = la.simulate(la.ReduceLoad(la.TmemTile((128, 24), "s32"), *tiles), {"src": values}, target="sm_103a")
+    assert_array_equal(results["dst"], values)
+    assert_array_equal(results["rows"], values.max(axis=1))
+
+
 def test_a_reducing_load_names_the_targets_that_have_it():
     (problem,) = la.check(reducing_load()).problems
     assert "sm_103a" in problem.message

@@ -42,7 +42,7 @@ class Code:
         self.next_register = next_register
         self.instructions: list[Instruction] = []
         self.notes: list[str] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = 0  # that the operation has used so far
         self.bank_conflicts = 0
         self._constants: dict[int, int] = {}
         self._issued = 0
@@ -86,14 +86,14 @@ class Code:
         """An empty continuation, to be adopted or dropped."""
         trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register)
         trial._constants, trial._ceiling = dict(self._constants), self._ceiling - self.cost
-        trial.patterns = self.patterns
+        trial.patterns, trial.scratch_bytes = self.patterns, self.scratch_bytes
         return trial
 
     def adopt(self, trial: Code) -> None:
         self.instructions += trial.instructions
         self.notes += [note for note in trial.notes if note not in self.notes]
         self.next_register, self._constants = trial.next_register, trial._constants
-        self.scratch_bytes = max(self.scratch_bytes, trial.scratch_bytes)
+        self.scratch_bytes = trial.scratch_bytes
         self.bank_conflicts += trial.bank_conflicts
         self._issued += trial._issued
 

@@ -64,6 +64,8 @@ def _example(shape: tuple[int, ...], atoms: Ints, among: Bools) -> str:
 def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
     """Lays the atoms out as if all fitted, and then moves one window of that layout in each round."""
     writer = Held(first_holders(only(held.atoms, atoms)), held.where)
+    if code.scratch_bytes:  # an earlier exchange may still be reading it
+        code.add(Barrier())
     attempts = []
     for memory, block in layouts(code, shape, writer.atoms, atoms):
         trial = code.trial()
@@ -94,7 +96,7 @@ def _in_rounds(code: Code, memory: Memory, block: int, writer: Held, reader: Int
         window = round_up(-(-size // -(-size // (budget // block * block))), block)
     else:
         window = 1 << budget.bit_length() - 1
-    code.scratch_bytes = round_up(window * code.atom_bits, 8 * VECTOR_BYTES) // 8
+    code.scratch_bytes = max(code.scratch_bytes, round_up(window * code.atom_bits, 8 * VECTOR_BYTES) // 8)
     if window == size:
         return _round(code, memory, writer, reader)
 
