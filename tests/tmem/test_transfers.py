@@ -183,3 +183,8 @@ def test_registers_reach_a_64_row_tile_with_16_lane_shapes(lane_offset):
     x, tile = la.Fragment((64, 128), "f32", "WGMMA"), la.TmemTile((64, 128), "f32", lane_offset=lane_offset)
     assert {instruction.shape for instruction in la.plan(la.Copy(x, tile), scratch_bytes=0).instructions} == {"16x256b"}
     assert_copies(la.Copy(x, tile), la.Copy(tile[:, 64:128], x[:, :64]), run=compiled)
+
+
+def test_a_wide_tile_goes_through_scratch_in_batches():
+    op = la.Copy(la.TmemTile((128, 256), "f32"), la.TmemTile((256, 128), "f32").T)
+    assert la.plan(op).counts()["bar"] == 4
