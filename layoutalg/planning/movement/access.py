@@ -32,10 +32,15 @@ class Memory(NamedTuple):
 
     def table(self, atoms: Ints) -> Ints:
         """The address of each [thread, position]."""
-        return np.where(atoms >= 0, self.addresses[:, atoms], NOTHING).reshape(-1, atoms.shape[1])
+        return _blanked(self.addresses.take(atoms, axis=1), atoms).reshape(-1, atoms.shape[1])
 
     def sizes(self, least: int = 1) -> list[int]:
         return [size for size in (1, 2, 4, 8, 16) if least <= size <= self.alignment]
+
+
+def _blanked(values: Ints, guide: Ints) -> Ints:
+    """`values`, less those where `guide` has nothing. Usually it has no gap."""
+    return values if guide.min() >= 0 else np.where(guide >= 0, values, NOTHING)
 
 
 class Reduction(NamedTuple):
@@ -47,7 +52,8 @@ def load(code: Code, memory: Memory, atoms: Ints) -> Ints:
     """Loads `atoms`, and returns their `where`."""
     table = memory.table(atoms)
     original = _first_equal_columns(table)
-    table = np.where(original == np.arange(len(original)), table, NOTHING)
+    if repeats := (original != np.arange(len(original))).any():
+        table = np.where(original == np.arange(len(original)), table, NOTHING)
     batches, left = divide(code, memory, table, memory.sizes(), loading=True)
     where = np.full(table.shape, NOTHING)
     for batch in batches:
@@ -70,7 +76,7 @@ def load(code: Code, memory: Memory, atoms: Ints) -> Ints:
         result, positions = code.register(), batch.positions[0, 0]
         code.add(Load((result,), address, 1, when=when))
         where[:, positions] = result * code.per_word + table[:, positions] % (8 // code.atom_bits)
-    where = np.where(table >= 0, where, NOTHING)[:, original]
+    where = _blanked(where, table)[:, original if repeats else slice(None)]
     _note(code, memory, "loaded from", batches, left)
     return where[:THREADS] if len(where) > THREADS and (where[:THREADS] == where[THREADS:]).all() else where
 
@@ -79,8 +85,8 @@ def store(code: Code, memory: Memory, held: Held, reduction: Reduction | None = 
     """Stores every atom of `held`, which must hold each only once."""
     table = memory.table(held.atoms)
     rows = max(len(table), len(held.where))  # either may differ between the CTAs of a pair
-    table = np.tile(table, (rows // len(table), 1))
-    where = np.where(table >= 0, np.tile(held.where, (rows // len(held.where), 1)), NOTHING)
+    table, where = (part if len(part) == rows else np.tile(part, (2, 1)) for part in (table, held.where))
+    where = _blanked(where, table)
     sizes = memory.sizes(4 if memory.space == "multimem" else 1)
     if reduction:
         batches, left = by_vectors(table, code.atom_bits, [size for size in sizes if size in reduction.forms])

@@ -145,6 +145,8 @@ def column_classes(mask: Bools) -> list[Ints]:
 def first_holders(atoms: Ints) -> Ints:
     """`atoms`, with every copy of an atom but the first blanked, so that it is written once."""
     flat = atoms.reshape(-1)
+    if flat.min() >= 0 and np.bincount(flat).max() == 1:
+        return atoms
     first = np.empty(flat.max() + 2, np.int64)
     first[flat[::-1]] = np.arange(flat.size - 1, -1, -1)
     return np.where(first[flat] == np.arange(flat.size), flat, NOTHING).reshape(atoms.shape)
@@ -154,4 +156,5 @@ def only(atoms: Ints, wanted: Ints) -> Ints:
     """`atoms`, with those that are not in `wanted` blanked."""
     keep = np.zeros(max(atoms.max(), wanted.max()) + 2, bool)
     keep[wanted] = True
-    return np.where(keep[atoms], atoms, NOTHING)
+    kept = keep.take(atoms)
+    return atoms if kept.all() else np.where(kept, atoms, NOTHING)

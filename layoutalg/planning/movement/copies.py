@@ -39,9 +39,10 @@ def expand_copy(code: Code, op: Copy, registers: Registers, cta_group: int) -> N
 def write_fragment(code: Code, dst: Tile, registers: Registers, fetch: Fetch) -> None:
     atoms = views.fragment_atoms(code, dst)
     fetched = fetch(code, atoms)
-    kept = code.places(registers[name_of(dst)])[: atoms.shape[1]] if name_of(dst) in registers else NOTHING
-    inside = np.tile(atoms >= 0, (len(fetched) // THREADS, 1))
-    registers[name_of(dst)] = tuple(arrange(code, np.where(inside, fetched, kept)))
+    if atoms.min() < 0:
+        kept = code.places(registers[name_of(dst)])[: atoms.shape[1]] if name_of(dst) in registers else NOTHING
+        fetched = np.where(np.tile(atoms >= 0, (len(fetched) // THREADS, 1)), fetched, kept)
+    registers[name_of(dst)] = tuple(arrange(code, fetched))
 
 
 class _Mover:
