@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import tracemalloc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import layoutalg as la
 from benchmarks.measure import duration, timed
@@ -38,8 +38,13 @@ def kernels_report() -> Iterator[str]:
     yield "| Operations in a `Kernel` | `check` | `plan`, verified | Its peak memory |"
     yield "|---|---|---|---|"
     la.plan(matmul(1))  # imports
-    for kernel in map(matmul, STEPS):
-        seconds = [min(timed(function, [kernel])[0] for _ in range(3)) for function in (la.check, la.plan)]
+    kernels = list(map(matmul, STEPS))
+
+    def best(function: Callable[[la.Kernel], object], rounds: int) -> list[float]:
+        """The sizes take turns, so that both meet the same load."""
+        return list(map(min, *([timed(function, [kernel])[0] for kernel in kernels] for _ in range(rounds))))
+
+    for kernel, *seconds in zip(kernels, best(la.check, 30), best(la.plan, 4), strict=True):
         yield f"| {len(kernel.ops)} | {' | '.join(map(duration, seconds))} | {_peak_bytes(kernel) / 2**20:.1f} MiB |"
 
 

@@ -95,18 +95,22 @@ def growth() -> list[Growth]:
         ("format metadata, with validation", partial(sparse.format_metadata, a_dtype="bf16"), random_meta),
         ("compress", partial(sparse.compress, a_dtype="bf16"), random_matrix),
     ):
-        sizes = [_footprint(function, make(0, scale * SIDE)) for scale in (1, 10)]
-        found.append(Growth(work, *zip(*sizes, strict=True)))
+        small, large = (make(0, scale * SIDE) for scale in (1, 10))
+        # The sizes take turns, and do the same work in each, so that both meet the same load.
+        rounds = [
+            (sum(clocked(function, small)[0] for _ in range(10)) / 10, clocked(function, large)[0]) for _ in range(5)
+        ]
+        extras = _extra_bytes(function, small), _extra_bytes(function, large)
+        found.append(Growth(work, (small.nbytes, large.nbytes), tuple(map(min, *rounds)), extras))
     return found
 
 
-def _footprint(function: Callable[[Any], Any], given: np.ndarray) -> tuple[int, float, int]:
-    seconds = min(clocked(function, given)[0] for _ in range(3))
+def _extra_bytes(function: Callable[[Any], Any], given: np.ndarray) -> int:
     tracemalloc.start()
     output = sum(array.nbytes for array in jax.tree.leaves(function(given)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return given.nbytes, seconds, peak - output
+    return peak - output
 
 
 def growth_report() -> str:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from layoutalg.sparse.tiles import atom_rows_of, order_named
 from layoutalg.tiles.blocked_arrays import fill_blocks, logical_view, read_blocks, traced_blocks
 from layoutalg.tiles.host import is_traced
 
+_MOST_THREADS, _BYTES_A_THREAD = 4, 8 << 20
 _BLOCK = (128, 64)
 
 
@@ -113,9 +117,20 @@ def _fill_by_bands(blocks: NDArray[np.uint8], fields: NDArray[np.uint8], atom: A
     sources = band.in_memory((1, across), (0, band.size)).grid().argsort(axis=None).reshape(across, band.size)
     words = fields.reshape(*blocks.shape[:-3], atom.height // band.height, 8 * sources.size).view(np.uint64)
     bands = blocks.reshape(*blocks.shape[:-2], words.shape[-2], 8 * band.size).view(np.uint64).swapaxes(-3, -2)
-    permuted = np.empty(sources.shape, np.uint64)
-    for at in np.ndindex(words.shape[:-1]):
-        bands[at] = words[at].take(sources, out=permuted, mode="wrap")
+
+    def fill(places: Sequence[tuple[int, ...]]) -> None:
+        permuted = np.empty(sources.shape, np.uint64)
+        for at in places:
+            bands[at] = words[at].take(sources, out=permuted, mode="wrap")
+
+    places = list(np.ndindex(words.shape[:-1]))
+    workers = min(os.cpu_count() or 1, _MOST_THREADS, 1 + fields.size // _BYTES_A_THREAD)
+    first, *others = (places[n * len(places) // workers : (n + 1) * len(places) // workers] for n in range(workers))
+    with ThreadPoolExecutor(_MOST_THREADS) as pool:  # NumPy lets go of the GIL, and one core cannot fill the bus
+        started = [pool.submit(fill, share) for share in others]
+        fill(first)
+    for future in started:
+        future.result()
 
 
 def _swapped(blocks: Any, swap: bool) -> NDArray[Any]:

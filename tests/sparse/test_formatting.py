@@ -110,3 +110,12 @@ def test_pack_is_a_row_major_global_tile(dtype):
     data = sparse.pack(array, dtype)
     np.testing.assert_array_equal(data.reshape(-1), la.GmemTile(array.shape, dtype).pack(array))
     np.testing.assert_array_equal(sparse.unpack(data, dtype).astype(np.float64), array)
+
+
+def test_a_large_matrix_is_formatted_as_its_narrow_slices_are():
+    """The whole is shared among threads, band by band, and the slices are too narrow for that."""
+    meta = np.random.default_rng(0).integers(4, size=(3, 384, 4096, 2), dtype=np.uint8)
+    parts = [la.sparse.format_metadata(part, "bf16", validate=False) for part in np.split(meta, 16, axis=2)]
+    np.testing.assert_array_equal(
+        la.sparse.format_metadata(meta, "bf16", validate=False), np.concatenate(parts, axis=2)
+    )
