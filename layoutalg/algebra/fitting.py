@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import gcd
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digit, evaluate, merge, places_of
@@ -15,6 +18,7 @@ from layoutalg.diagnostics.rules.algebra import NO_LAYOUT, UNDECIDED
 
 MAX_ENUMERATION = 1 << 18
 _VALUES_SHOWN = 8
+_DIVISORS_IN_TURN = 48  # about what a bisection costs
 
 
 class Function(NamedTuple):
@@ -153,5 +157,16 @@ def _swizzled_candidates(function: Function, swizzles: Iterable[Xor]) -> Iterato
 def _next_digit(at: Callable[[int], int], origin: int, place: int, extent: int) -> Digit:
     """A merged digit ends where the values first leave their line, and that can only be at a divisor of the extent."""
     stride = at(place) - origin
-    runs = divisors(extent, prime_factors(extent))
-    return next(n for n in runs if n == extent or at(place * n) != origin + n * stride), stride
+
+    def is_off(step: int) -> bool:
+        return at(place * step) != origin + step * stride
+
+    primes, multiple = prime_factors(extent), extent
+    for tried, run in enumerate(divisors(extent, primes)):
+        if run == extent or is_off(run):
+            return run, stride
+        if tried == _DIVISORS_IN_TURN and extent < sys.maxsize and is_off(extent - 1):
+            # Values leave the line only where the digit wraps, so any such place is a multiple of its run.
+            multiple = gcd(extent, bisect_left(range(extent), True, run, extent - 1, key=is_off))
+            break
+    return next(filter(is_off, divisors(multiple, primes)), extent), stride

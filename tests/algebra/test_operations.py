@@ -162,3 +162,12 @@ def test_a_wrong_argument_raises_nothing_but_a_layout_error():
             except la.LayoutError:
                 refused += 1
     assert refused > 1000
+
+
+@pytest.mark.parametrize("run", [60, 360, 1260, 2520])
+@pytest.mark.parametrize("second_stride", [1, 7, 100_000])
+def test_a_digit_is_found_among_many_divisors(run, second_stride):
+    """The third digit brings the values back onto the first digit's line."""
+    layout = la.Layout({"d0": [(run, 2), (2, second_stride), (10080 // run // 2, 4 * run)]})
+    assert la.Layout.from_table(layout.grid()) == layout
+    assert la.Layout.from_function(layout, layout.shape) == layout
