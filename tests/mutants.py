@@ -202,10 +202,6 @@ _CHANGES = {
 KINDS = (*_CHANGES, *SYNCHRONISATION)
 
 
-def _written(instruction):
-    return (*getattr(instruction, "results", ()), *(getattr(instruction, n) for n in _present(instruction, ["result"])))
-
-
 def _starts(plan):
     spans = (span for op in plan.operations for tile in op.tiles.values() for span in tile.spans)
     return {span.dynamic.name: span.dynamic.starts for span in spans if span.dynamic}
@@ -238,7 +234,7 @@ def _changed(subject, kind, count):
     for site, instruction in enumerate(plan.instructions):
         if change(instruction, live, rng) is not None:
             sites.setdefault(instruction.opcode, []).append((site, tuple(live)))
-        live += _written(instruction)
+        live += ir.results_of(instruction)
     found = {}
     for _ in range(8 * count if sites else 0):
         site, registers = rng.choice(sites[rng.choice(list(sites))])

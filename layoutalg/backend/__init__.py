@@ -2,7 +2,7 @@
 
 from layoutalg.backend.discovery import backend_names, get_backend
 from layoutalg.backend.protocol import Backend, Capabilities, Compiled, program_for
-from layoutalg.backend.ptx import InlinePtx, Operand, Pointer, inline_ptx, pointer_to, results_of
+from layoutalg.backend.ptx import InlinePtx, Operand, Pointer, inline_ptx, pointer_to
 from layoutalg.backend.toolkit import HOW_TO_GET_THE_COMPILER, Assembled, assemble, nvidia_tool, run_compiler
 from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.backends import (
@@ -12,6 +12,7 @@ from layoutalg.diagnostics.rules.backends import (
     OPERAND_MISMATCH,
 )
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.ir.instructions import results_of
 
 __all__ = [
     "BACKEND_UNSUPPORTED",

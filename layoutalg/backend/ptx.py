@@ -46,12 +46,6 @@ class InlinePtx(NamedTuple):
     pure: bool
 
 
-def results_of(instruction: ops.Instruction) -> tuple[ops.Register, ...]:
-    """The registers that `instruction` writes."""
-    result = getattr(instruction, "result", None)
-    return (*getattr(instruction, "results", ()), *(() if result is None else (result,)))
-
-
 def pointer_to(address: ops.Address, buffers: Mapping[str, Buffer]) -> tuple[Pointer, int]:
     """`address` as a pointer, which neighbouring accesses share, and an immediate in bytes. TMEM has no immediates."""
     space, name, offset = address.space, address.buffer, address.offset
@@ -76,7 +70,7 @@ def inline_ptx(instruction: ops.Instruction, buffers: Mapping[str, Buffer]) -> I
     InlinePtx(text='shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;', results=(7,), \
 operands=(3, Variable(name='thread')), pure=False)
     """
-    results = results_of(instruction)
+    results = ops.results_of(instruction)
     writer = _Writer(buffers, 1 if isinstance(instruction, ops.TmemLocate) else len(results))
     pure = writer.arithmetic(instruction)
     text = pure or writer.access(instruction) or writer.tensor(instruction) or writer.control(instruction)

@@ -355,3 +355,9 @@ class MbarrierWait(Instruction):
     NAME = "mbarrier.try_wait"
     address: Address
     parity: int
+
+
+def results_of(instruction: Instruction) -> tuple[Register, ...]:
+    """The registers that `instruction` writes."""
+    result = getattr(instruction, "result", None)
+    return (*getattr(instruction, "results", ()), *(() if result is None else (result,)))

@@ -13,7 +13,7 @@ from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.hazards import DEADLOCK, MALFORMED_PROGRAM
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.ir.index import WORD_MASK
-from layoutalg.ir.instructions import Instruction
+from layoutalg.ir.instructions import Instruction, results_of
 from layoutalg.ir.program import Buffer, Program
 from layoutalg.sim.clocks import WARP
 from layoutalg.sim.cluster import MOST_SHARED_BYTES, Cluster
@@ -26,11 +26,6 @@ from layoutalg.sim.values import Array, Bits, join, mix, tracked
 
 def _describe(instructions: Sequence[Instruction], site: int) -> str:
     return f"instruction {site} ({getattr(instructions[site], 'opcode', 'unknown')})"
-
-
-def _results(instruction: Instruction) -> tuple[int, ...]:
-    single = (instruction.result,) if hasattr(instruction, "result") else ()
-    return (*getattr(instruction, "results", ()), *single)
 
 
 class ProgramRun:
@@ -104,7 +99,7 @@ class ProgramRun:
             if step is None:
                 raise threads.malformed(f"{instruction!r} is not an instruction")
             if not threads.activate(instruction.when):
-                threads.skip(_results(instruction))
+                threads.skip(results_of(instruction))
             elif wait := step(threads, instruction):
                 while awaited := wait():
                     yield awaited
