@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from layoutalg.backend import COMPILER_FAILED
 
 _SIGNATURE = re.compile(r"\.entry (\w+)\((.*?)\)", re.S)
-_LAUNCHER = re.compile(r"^define void @\w+\([^)]*ptr (%\d+)\) \{\n(.*?)^\}", re.M | re.S)
+_LAUNCHER = re.compile(r"^define \w+ @\w+\([^)]*ptr (%\d+)\) \{\n(.*?)^\}", re.M | re.S)
 _UNUSED = ".param .u64 {}_unused_{}"
 
 
