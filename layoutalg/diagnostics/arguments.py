@@ -3,12 +3,56 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, UNKNOWN_NAME
 
 T = TypeVar("T")
+MAX_INTEGER_BITS = 4096  # Python prints no integer of more than about 14,000 bits, and messages show products
+_TOO_LARGE = 1 << MAX_INTEGER_BITS
+
+
+class _Abridged(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if abs(x) < _TOO_LARGE else f"<an integer of {x.bit_length()} bits>"
+
+
+def shown(value: Any) -> str:
+    """`repr(value)` for a message about an unchecked argument: cut short, however long or deeply nested that is."""
+    abridged = _Abridged()
+    abridged.maxlevel = 3
+    abridged.maxtuple = abridged.maxlist = 12
+    abridged.maxstring = abridged.maxother = 400
+    return abridged.repr(value)
+
+
+def instance(value: Any, kind: type[T], what: str, wanted: str | None = None) -> T:
+    """`value`, which must be a `kind`. `wanted` describes one, where the class's name does not."""
+    if not isinstance(value, kind):
+        raise BAD_ARGUMENT.error(f"{what} must be {wanted or f'a {kind.__name__}'}, not {shown(value)}")
+    return value
+
+
+def sequence(values: Any, what: str, of: str) -> tuple[Any, ...]:
+    """The items of any iterable but text, which would be taken letter by letter."""
+    try:
+        if isinstance(values, str | bytes):
+            raise TypeError
+        items = iter(values)
+    except TypeError:
+        raise BAD_ARGUMENT.error(f"{what} must be a sequence of {of}, not {shown(values)}") from None
+    return tuple(items)
+
+
+def require_countable(extents: Sequence[int], what: str) -> None:
+    """Refuses extents whose product is past the limit on integers, without working all of it out."""
+    size = 1
+    for extent in extents:
+        size *= extent
+        if size >= _TOO_LARGE:
+            raise BAD_ARGUMENT.error(f"{what} must have fewer than 2**{MAX_INTEGER_BITS} elements")
 
 
 def integer(value: Any, what: str, minimum: int | None = None) -> int:
@@ -19,7 +63,9 @@ def integer(value: Any, what: str, minimum: int | None = None) -> int:
                 raise TypeError
             value = operator.index(value)
         except TypeError:
-            raise BAD_ARGUMENT.error(f"{what} must be an integer, not {value!r}") from None
+            raise BAD_ARGUMENT.error(f"{what} must be an integer, not {shown(value)}") from None
+    if value.bit_length() > MAX_INTEGER_BITS:
+        raise BAD_ARGUMENT.error(f"{what} has {value.bit_length()} bits, and the limit is {MAX_INTEGER_BITS}")
     if minimum is not None and value < minimum:
         raise BAD_ARGUMENT.error(f"{what} must be at least {minimum}, not {value}")
     checked: int = value
@@ -32,18 +78,23 @@ def integers(values: Any, what: str, minimum: int | None = None) -> tuple[int, .
             raise TypeError
         items = tuple(values)
     except TypeError:
-        raise BAD_ARGUMENT.error(f"{what} must be a sequence of integers, not {values!r}") from None
+        raise BAD_ARGUMENT.error(f"{what} must be a sequence of integers, not {shown(values)}") from None
     for item in items:
-        if type(item) is not int or (minimum is not None and item < minimum):
-            return tuple(integer(item, f"each entry of {what} {items}", minimum) for item in items)
+        if type(item) is not int or (minimum is not None and item < minimum) or item.bit_length() > MAX_INTEGER_BITS:
+            entry = f"each entry of {what} {shown(items)}"
+            return tuple(integer(item, entry, minimum) for item in items)
     return items
 
 
 def flag(value: Any, what: str) -> bool:
     """`value` as a plain bool. NumPy's count; 0 and 1 do not."""
-    if value is True or value is False or getattr(getattr(value, "dtype", None), "kind", None) == "b":
+    if (
+        value is True
+        or value is False
+        or (getattr(getattr(value, "dtype", None), "kind", "") == "b" and value.size == 1)
+    ):
         return bool(value)
-    raise BAD_ARGUMENT.error(f"{what} must be True or False, not {value!r}")
+    raise BAD_ARGUMENT.error(f"{what} must be True or False, not {shown(value)}")
 
 
 def fold(name: str) -> str:
@@ -63,7 +114,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def choose(name: Any, choices: Mapping[str, T], what: str, aliases: Mapping[str, str] | None = None) -> T:
     """Looks `name` up in any spelling. `aliases` gives other names for keys of `choices`."""
     if not isinstance(name, str):
-        raise BAD_ARGUMENT.error(f"{what} must be a name such as {next(iter(choices))!r}, not {name!r}")
+        raise BAD_ARGUMENT.error(f"{what} must be a name such as {next(iter(choices))!r}, not {shown(name)}")
     if name in choices:
         return choices[name]
     if aliases and name in aliases:
@@ -74,4 +125,4 @@ def choose(name: Any, choices: Mapping[str, T], what: str, aliases: Mapping[str,
         if fold(spelling) == wanted:
             return choices[key]
     hint = suggestion(name, spellings) or "."
-    raise UNKNOWN_NAME.error(f"unknown {what} {name!r}{hint} The choices are {', '.join(choices)}")
+    raise UNKNOWN_NAME.error(f"unknown {what} {shown(name)}{hint} The choices are {', '.join(choices)}")

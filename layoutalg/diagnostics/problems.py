@@ -10,6 +10,17 @@ Origin = Literal["hardware", "layoutalg", "unconfirmed"]
 Severity = Literal["error", "warning"]
 
 
+def printable(text: str) -> str:
+    """`text` with escapes in place of whatever could move a cursor, reorder a line or break an XML file."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
 class Fix(NamedTuple):
     """A changed operation that no longer has the problem. For a malformed value, `op` is the corrected value."""
 
@@ -48,7 +59,7 @@ class Problem:
 
     def __init__(self, rule: Rule, message: str, fixes: FindFixes | tuple[Fix, ...] | None = None) -> None:
         self.rule = rule
-        self.message = message
+        self.message = _printable_lines(message)  # it may quote names, which are any text
         self._fixes = fixes or ()
 
     @property
@@ -87,7 +98,7 @@ class Problem:
 
     def __str__(self) -> str:
         lines = [f"{self.severity}[{self.code}]: {self.message}", f"  why: {self.rule.reason} ({self.origin})"]
-        return "\n".join(lines + [f"  fix: {fix.description}" for fix in self.fixes])
+        return "\n".join(lines + [f"  fix: {printable(fix.description)}" for fix in self.fixes])
 
 
 class Report:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from math import prod
+from math import copysign, isfinite, prod
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from layoutalg.algebra.digits import restrict
 from layoutalg.algebra.layout import Digits, Layout, trusted
 from layoutalg.diagnostics import Fix
-from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.arguments import integer, integers, require_countable
 from layoutalg.diagnostics.rules.tiles import (
     BAD_SLICE,
     DYNAMIC_SLICE_RANGE,
@@ -210,7 +210,7 @@ class Tile:
 
         parameters = inspect.signature(self.recipe.function).parameters
         arguments = [
-            repr(value) if name in ("shape", "dtype", "memory") and at < 2 else f"{name}={value!r}"
+            repr(value) if name in ("shape", "dtype", "memory") and at < 2 else f"{name}={_source(value)}"
             for at, (name, value) in enumerate(self.recipe.arguments.items())
             if value is not parameters[name].default
         ]
@@ -220,6 +220,13 @@ class Tile:
         from layoutalg.viz import svg
 
         return svg(self)
+
+
+def _source(value: Any) -> str:
+    """`repr(value)`, except for the floats that Python has no literal for. A NaN keeps its sign."""
+    if isinstance(value, float) and not isfinite(value):
+        return f"float('{'-' * (copysign(1, value) < 0)}{abs(value)}')"
+    return repr(value)
 
 
 def rebuild(kind: type[TileT], storage: Storage, recipe: Recipe, spans: tuple[Span, ...] | None) -> TileT:
@@ -295,6 +302,7 @@ def shapes_of(shape: Any, cta_split: Any) -> tuple[tuple[int, ...], tuple[int, .
     whole = integers(shape, "the shape", 1)
     if not whole:
         raise BAD_ARGUMENT.error("a tile needs at least one axis; a scalar has shape (1,)")
+    require_countable(whole, "a tile")
     if cta_split is None:
         return whole, whole, None
     split = integer(cta_split, "cta_split")

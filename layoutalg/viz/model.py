@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 
+from layoutalg.diagnostics.problems import printable
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 if TYPE_CHECKING:
@@ -27,11 +28,6 @@ def colour(number: int, pale: bool = False) -> str:
     """The palette's colours in turn, each also in a paler shade that tells neighbours apart."""
     chosen = PALETTE[number % len(PALETTE)]
     return "#" + bytes((channel + 255) // 2 for channel in bytes.fromhex(chosen[1:])).hex() if pale else chosen
-
-
-def printable(text: str) -> str:
-    """`text` with escapes in place of whatever could move a cursor, reorder a line or break an XML file."""
-    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
 
 
 def brief(text: str) -> str:

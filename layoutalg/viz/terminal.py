@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import attrs
 
 from layoutalg.diagnostics.arguments import integer
-from layoutalg.viz.model import WHITE, Bars, Cell, Grid, Picture, brief, printable
+from layoutalg.diagnostics.problems import printable
+from layoutalg.viz.model import WHITE, Bars, Cell, Grid, Picture, brief
 
 if TYPE_CHECKING:
     from rich.text import Text

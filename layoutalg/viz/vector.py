@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from layoutalg.viz.model import BLACK, GREY, WHITE, Bars, Cell, Grid, Picture, brief, printable
+from layoutalg.diagnostics.problems import printable
+from layoutalg.viz.model import BLACK, GREY, WHITE, Bars, Cell, Grid, Picture, brief
 
 _FONT, _LETTER, _LINE, _MARGIN = 12, 7.3, 18, 12  # pixels
 _DIM, _FRAME = "#555555", "#999999"
