@@ -1,14 +1,15 @@
-"""The 64 bits that tell `tcgen05.mma` and `tcgen05.cp` where a matrix is in shared memory."""
+"""The 64 bits that tell `tcgen05.mma`, `tcgen05.cp` and `wgmma` where a matrix is in shared memory."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 from layoutalg.algebra.digits import Digit, Digits, merge
 from layoutalg.algebra.layout import Layout, trusted
-from layoutalg.diagnostics import Report
+from layoutalg.diagnostics import Problem, Report
 from layoutalg.diagnostics.arguments import choose, integer, integers
 from layoutalg.diagnostics.rules.descriptors import DESCRIPTOR_CODE, DESCRIPTOR_UNCONFIRMED, SMEM_DESCRIPTOR_MODE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -16,7 +17,7 @@ from layoutalg.hardware.bit_fields import Field, make_plain, meaning, reserved_b
 from layoutalg.hardware.dtypes import dtype_of
 from layoutalg.hardware.matrices import matrix_form
 from layoutalg.hardware.memory import NO_SWIZZLE, VECTOR_BYTES, Swizzle
-from layoutalg.hardware.targets import target_of, targets_with
+from layoutalg.hardware.targets import Target, target_of, targets_with
 
 _FIELDS = {
     "address": Field(0, 14, VECTOR_BYTES),
@@ -28,6 +29,7 @@ _FIELDS = {
 }
 _SWIZZLE = Field(61, 3)
 _SWIZZLE_CODES = {NO_SWIZZLE: 0, Swizzle(128, 32): 1, Swizzle(128): 2, Swizzle(64): 4, Swizzle(32): 6}
+_WGMMA_TARGET = "sm_90a"
 _USED = sum(field.mask for field in _FIELDS.values())
 
 
@@ -95,30 +97,64 @@ class SmemDescriptor:
         return cls(**fields, swizzle=mode.width, swizzle_atom=mode.atom, reserved=word & ~(_USED | _SWIZZLE.mask))
 
     def check(self, target: Any = "sm_100a", *, major: str | None = None) -> Report:
-        """Every problem of this descriptor. The major axis, "K" or "MN", is in the instruction descriptor."""
+        """Every problem of this descriptor. The major axis, "K" or "MN", is in the instruction descriptor.
+
+        On sm_90a it is `wgmma`'s, which has the same fields but for `version`, `absolute` and `swizzle_atom`.
+
+        >>> SmemDescriptor.decode(0x4000004000010040).check("sm_90a")
+        Report([])
+        """
         chip, major = target_of(target), None if major is None else major_named(major)
         problems = reserved_bits(self.reserved & ~_SWIZZLE.mask, "in a shared-memory descriptor")
-        if code := _SWIZZLE.read(self.reserved):
-            problems.append(DESCRIPTOR_CODE.problem(f"{_SWIZZLE} hold swizzle code {code}, not 0, 1, 2, 4 or 6"))
-        if self.version > 1:
-            problems.append(DESCRIPTOR_CODE.problem(f"{_FIELDS['version']} hold {self.version}, and must hold 1"))
-        modes = []
-        if major == "K" and self.swizzle_atom == 32:
-            modes.append("32-byte swizzle atoms are for MN-major matrices, and this one is K-major")
-        if self.absolute and not chip.k96:
-            modes.append(f"{chip} has no absolute leading address; {targets_with('k96')} has")
-        if self.absolute and (self._mode != Swizzle(128) or major == "MN" or self.base_offset):
-            modes.append("an absolute leading address needs a K-major matrix, the 128-byte swizzle and base offset 0")
-        doubts = []
-        if self.version == 0:
-            doubts.append("bit 46 is clear, as Mosaic GPU leaves it, but the manual wants it set")
-        if self.base_offset:
-            doubts.append(f"the base offset is {self.base_offset}, and how it enters the swizzle is not documented")
-        elif self.swizzle and (row := self.address % self._mode.period // self.swizzle):
-            doubts.append(f"address {self.address} is in row {row} of the swizzle's pattern, with base offset 0")
-        return Report(
-            [*problems, *map(SMEM_DESCRIPTOR_MODE.problem, modes), *map(DESCRIPTOR_UNCONFIRMED.problem, doubts)]
+        problems += (
+            self._wgmma_problems(chip) if chip.compute_capability == (9, 0) else self._tcgen05_problems(chip, major)
         )
+        if self.swizzle and not self.base_offset and (row := self.address % self._mode.period // self.swizzle):
+            doubt = f"address {self.address} is in row {row} of the swizzle's pattern, with base offset 0"
+            problems.append(DESCRIPTOR_UNCONFIRMED.problem(doubt))
+        if not chip.tcgen05 and chip.name != _WGMMA_TARGET:
+            doubt = f"no instruction of {chip} takes a descriptor; {_WGMMA_TARGET}, {targets_with('tcgen05')} have some"
+            problems.append(DESCRIPTOR_UNCONFIRMED.problem(doubt))
+        return Report(problems)
+
+    def _wgmma_problems(self, chip: Target) -> Iterator[Problem]:
+        """`wgmma` has its swizzle in bits 62-63 alone, where its four codes mean what tcgen05's even ones do."""
+        if _SWIZZLE.read(self.reserved):
+            yield DESCRIPTOR_CODE.problem(f"bit 61 is set, and on {chip} the swizzle is in bits 62-63 alone")
+        if self.swizzle_atom == 32:
+            yield SMEM_DESCRIPTOR_MODE.problem(f"{chip} has no 32-byte swizzle atoms: bits 62-63 say no swizzle")
+        if self.absolute:
+            yield _no_absolute_address(chip)
+        if self.base_offset and not self.swizzle:
+            yield DESCRIPTOR_UNCONFIRMED.problem(f"the base offset is {self.base_offset}, and is only for swizzles")
+        if self.version:
+            yield DESCRIPTOR_UNCONFIRMED.problem(
+                f"{_FIELDS['version']} hold {self.version}, and mean nothing to wgmma: its descriptors have version=0"
+            )
+
+    def _tcgen05_problems(self, chip: Target, major: str | None) -> Iterator[Problem]:
+        if code := _SWIZZLE.read(self.reserved):
+            yield DESCRIPTOR_CODE.problem(f"{_SWIZZLE} hold swizzle code {code}, not 0, 1, 2, 4 or 6")
+        if self.version > 1:
+            yield DESCRIPTOR_CODE.problem(f"{_FIELDS['version']} hold {self.version}, and must hold 1")
+        if major == "K" and self.swizzle_atom == 32:
+            yield SMEM_DESCRIPTOR_MODE.problem(
+                "32-byte swizzle atoms are for MN-major matrices, and this one is K-major"
+            )
+        if self.absolute and not chip.k96:
+            yield _no_absolute_address(chip)
+        if self.absolute and (self._mode != Swizzle(128) or major == "MN" or self.base_offset):
+            yield SMEM_DESCRIPTOR_MODE.problem(
+                "an absolute leading address needs a K-major matrix, the 128-byte swizzle and base offset 0"
+            )
+        if self.version == 0:
+            yield DESCRIPTOR_UNCONFIRMED.problem(
+                "bit 46 is clear, as Mosaic GPU leaves it, but the manual wants it set"
+            )
+        if self.base_offset:
+            yield DESCRIPTOR_UNCONFIRMED.problem(
+                f"the base offset is {self.base_offset}, and how it enters the swizzle is not documented"
+            )
 
     def layout(self, shape: tuple[int, int], dtype: Any, major: str = "K") -> Layout:
         """The element address that the hardware reads for each (M or N, K) of `shape`, padded to whole blocks.
@@ -154,6 +190,10 @@ class SmemDescriptor:
             self.base_offset and f"base offset {self.base_offset}",
         )
         return f"{self.encode():#018x}: a matrix at byte {self.address}, {', '.join(map(str, filter(None, parts)))}"
+
+
+def _no_absolute_address(chip: Target) -> Problem:
+    return SMEM_DESCRIPTOR_MODE.problem(f"{chip} has no absolute leading address; {targets_with('k96')} has")
 
 
 def _blocks(block: Digit, extent: int, stride: int) -> Digits:
