@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 Origin = Literal["hardware", "layoutalg", "unconfirmed"]
 Severity = Literal["error", "warning"]
+MAX_PROBLEMS_WITH_FIXES = 16  # in a printed report: proving one fix takes a check of the whole kernel
 
 
 def printable(text: str) -> str:
@@ -97,8 +98,10 @@ class Problem:
         return f"<{self.severity}[{self.code}]: {self.message}>"
 
     def __str__(self) -> str:
-        lines = [f"{self.severity}[{self.code}]: {self.message}", f"  why: {self.rule.reason} ({self.origin})"]
-        return "\n".join(lines + [f"  fix: {printable(fix.description)}" for fix in self.fixes])
+        return "\n".join([self._heading(), *(f"  fix: {printable(fix.description)}" for fix in self.fixes)])
+
+    def _heading(self) -> str:
+        return f"{self.severity}[{self.code}]: {self.message}\n  why: {self.rule.reason} ({self.origin})"
 
 
 class Report:
@@ -130,7 +133,11 @@ class Report:
         return f"Report({list(self.problems)})"
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.problems)) or "ok"
+        first, rest = self.problems[:MAX_PROBLEMS_WITH_FIXES], self.problems[MAX_PROBLEMS_WITH_FIXES:]
+        parts = [*map(str, first), *(problem._heading() for problem in rest)]
+        if any(problem._fixes for problem in rest):
+            parts.append(f"Fixes are shown for the first {len(first)} problems. Each of the others has its `.fixes`.")
+        return "\n".join(parts) or "ok"
 
 
 class LayoutError(ValueError):

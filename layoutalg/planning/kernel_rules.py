@@ -9,10 +9,9 @@ from layoutalg.diagnostics import Fix, Problem
 from layoutalg.diagnostics.rules import kernels as rules
 from layoutalg.ir.naming import fresh_name
 from layoutalg.ir.operations import Kernel, Mma, Operation
+from layoutalg.planning.coverage import Box, Region, common
 from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import label, renamed
-
-Box = tuple[tuple[int, int], ...]
 
 
 def cta_group_of(ops: Sequence[Operation]) -> int:
@@ -44,7 +43,7 @@ def alias_problems(op: Mma) -> Iterator[Problem]:
     for role in ("a", "metadata", "a_scale", "b_scale"):
         tile = getattr(op, role)
         same_buffer = tile is not None and (tile.storage is d.storage or (d.name is not None and tile.name == d.name))
-        if same_buffer and _common(_reach(tile), _reach(d)):
+        if same_buffer and common(_reach(tile), _reach(d)):
             yield rules.OPERANDS_ALIAS.problem(f"{label(d, 'the accumulator')} is both d and {role}")
 
 
@@ -80,18 +79,17 @@ def cta_group_problems(kernel: Kernel, cta_group: int) -> Iterator[Problem]:
 
 
 def unwritten_problems(kernel: Kernel) -> Iterator[Problem]:
-    """Follows what is left unwritten of each buffer, as a list of boxes."""
-    unwritten: dict[str | None, list[Box]] = {}
+    regions: dict[str | None, Region] = {}
 
-    def left_of(tile: Tile) -> list[Box]:
-        filled = isinstance(tile, GmemTile) or tile.storage.value is not None
-        return unwritten.setdefault(tile.name, [] if filled else [tile.parent.box])
+    def region_of(tile: Tile) -> Region:
+        if tile.name not in regions:
+            filled = isinstance(tile, GmemTile) or tile.storage.value is not None
+            regions[tile.name] = Region(tile.parent.box, complete=filled)
+        return regions[tile.name]
 
     for at, op in enumerate(kernel.ops):
-        for tile in {
-            tile.name: tile for tile in op.reads if any(_common(_reach(tile), box) for box in left_of(tile))
-        }.values():
-            box = next(part for box in left_of(tile) if (part := _common(_reach(tile), box)))
+        gaps = {tile.name: (tile, box) for tile in op.reads if (box := region_of(tile).first_unwritten(_reach(tile)))}
+        for tile, box in gaps.values():
             where = ", ".join(f"{start}:{stop}" for start, stop in box)
             accumulating = isinstance(op, Mma) and tile is op.d
             verb = "accumulates into" if accumulating else "reads"
@@ -101,7 +99,7 @@ def unwritten_problems(kernel: Kernel) -> Iterator[Problem]:
             )
         for tile in op.writes:
             if not any(span.dynamic for span in tile.spans):
-                unwritten[tile.name] = [part for box in left_of(tile) for part in _without(box, tile.box)]
+                region_of(tile).write(tile.box)
 
 
 def _overwriting(kernel: Kernel, at: int) -> Iterator[Fix]:
@@ -112,18 +110,3 @@ def _overwriting(kernel: Kernel, at: int) -> Iterator[Fix]:
 
 def _reach(tile: Tile) -> Box:
     return tuple((span.start, span.reach) for span in sorted(tile.spans))
-
-
-def _common(one: Box, other: Box) -> Box:
-    """Empty if the boxes do not meet."""
-    both = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=False))
-    return both if all(start < stop for start, stop in both) else ()
-
-
-def _without(box: Box, hole: Box) -> Iterator[Box]:
-    if not (cut := _common(box, hole)):
-        yield box
-    for axis, (start, stop) in enumerate(cut):
-        for side in ((box[axis][0], start), (stop, box[axis][1])):
-            if side[0] < side[1]:
-                yield (*cut[:axis], side, *box[axis + 1 :])

@@ -1,0 +1,91 @@
+"""Which part of a buffer has not been written yet.
+
+Cutting each write out of a list of unwritten boxes takes time quadratic in the writes, since the list grows with them.
+So only a few writes are ever cut out of one box. A region with more is halved, and hands each write down to the halves
+that it meets. That happens only when a read looks there, and a region that is found complete is not looked into again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+Box = tuple[tuple[int, int], ...]  # the start and stop on each axis
+_FEW_WRITES = 16
+
+
+class Region:
+    """A box of a buffer, and the writes to it.
+
+    >>> region = Region(((0, 8), (0, 8)))
+    >>> region.write(((0, 8), (0, 6)))
+    >>> region.first_unwritten(((0, 4), (0, 8))), region.first_unwritten(((0, 4), (0, 4)))
+    (((0, 4), (6, 8)), ())
+    """
+
+    def __init__(self, box: Box, complete: bool = False) -> None:
+        self.box = box
+        self._complete = complete
+        self._writes: dict[Box, None] = {}  # an ordered set, of those that are not handed down yet
+        self._halves: tuple[Region, ...] = ()
+
+    def write(self, box: Box) -> None:
+        part = common(self.box, box)
+        self._complete |= part == self.box
+        if part and not self._complete:
+            self._writes[part] = None
+
+    def first_unwritten(self, wanted: Box) -> Box:
+        """A box within `wanted` that no write has touched. Empty if there is none."""
+        stack = [(self, False)]
+        while stack:
+            region, searched = stack.pop()
+            if searched:
+                region._complete = all(half._complete for half in region._halves)
+            elif region._complete or not common(region.box, wanted):
+                continue
+            elif region._halves or len(region._writes) > _FEW_WRITES:
+                region._hand_down()
+                stack += [(region, True), *((half, False) for half in reversed(region._halves))]
+            else:
+                gaps = _gaps(region.box, region._writes)
+                region._complete = not gaps
+                if found := next(filter(None, (common(gap, wanted) for gap in gaps)), ()):
+                    return found
+        return ()
+
+    def _hand_down(self) -> None:
+        self._halves = self._halves or tuple(map(Region, self._best_halves()))
+        for half in self._halves:
+            for box in self._writes:
+                half.write(box)
+        self._writes = {}
+
+    def _best_halves(self) -> tuple[Box, Box]:
+        """The cut through the fewest writes, along an axis that some write does not span."""
+        axes = [axis for axis, whole in enumerate(self.box) if any(box[axis] != whole for box in self._writes)]
+        middles = {axis: sum(self.box[axis]) // 2 for axis in axes}
+        axis = min(axes, key=lambda at: sum(box[at][0] < middles[at] < box[at][1] for box in self._writes))
+        before, (start, stop), after = self.box[:axis], self.box[axis], self.box[axis + 1 :]
+        return (*before, (start, middles[axis]), *after), (*before, (middles[axis], stop), *after)
+
+
+def common(one: Box, other: Box) -> Box:
+    """Empty if the boxes do not meet, or differ in rank."""
+    both = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=False))
+    return both if len(one) == len(other) and all(start < stop for start, stop in both) else ()
+
+
+def _gaps(box: Box, holes: Iterable[Box]) -> list[Box]:
+    gaps = [box]
+    for hole in holes:
+        gaps = [part for gap in gaps for part in _without(gap, hole)]
+    return gaps
+
+
+def _without(box: Box, hole: Box) -> Iterator[Box]:
+    if not (cut := common(box, hole)):
+        yield box
+    for axis, (start, stop) in enumerate(cut):
+        for side in ((box[axis][0], start), (stop, box[axis][1])):
+            if side[0] < side[1]:
+                yield (*cut[:axis], side, *box[axis + 1 :])
