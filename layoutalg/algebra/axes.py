@@ -28,7 +28,7 @@ from layoutalg.algebra.layout import (
     with_outputs,
 )
 from layoutalg.algebra.linear import from_matrix, matrix
-from layoutalg.diagnostics.arguments import choose, flag, integer, integers, suggestion
+from layoutalg.diagnostics.arguments import choose, flag, integer, integers, shown, suggestion
 from layoutalg.diagnostics.rules.algebra import AXES, COORDINATE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -167,7 +167,7 @@ def output_shape(a: Layout) -> tuple[int, ...]:
 def positions(axes: Any, names: tuple[str, ...]) -> list[int]:
     """Where each of `axes`, given by name or by position, is among `names`."""
     if not is_sequence(axes):
-        raise BAD_ARGUMENT.error(f"the axes must be a sequence of names or positions, not {axes!r}")
+        raise BAD_ARGUMENT.error(f"the axes must be a sequence of names or positions, not {shown(axes)}")
     found: list[int] = []
     for axis in axes:
         if isinstance(axis, str):
@@ -266,11 +266,11 @@ def _span(pick: Any, name: str, extent: int) -> tuple[int, int, int]:
         None if end is None else integer(end, f"a bound of the slice of {name!r}") for end in (pick.start, pick.stop)
     ]
     step = 1 if pick.step is None else integer(pick.step, f"the step of the slice of {name!r}")
-    shown = ":".join("" if end is None else str(end) for end in (*ends, *([step] if step != 1 else [])))
+    spelt = ":".join("" if end is None else str(end) for end in (*ends, *([step] if step != 1 else [])))
     if not step or any(end is not None and abs(end) > extent for end in ends):
-        raise COORDINATE.error(f"{shown} is not a slice of input {name!r}, of extent {extent}")
+        raise COORDINATE.error(f"{spelt} is not a slice of input {name!r}, of extent {extent}")
     start, stop, _ = slice(ends[0], ends[1], step).indices(extent)
     count = -((start - stop) // step)
     if count < 1:
-        raise COORDINATE.error(f"the slice {shown} of input {name!r} is empty")
+        raise COORDINATE.error(f"the slice {spelt} of input {name!r} is empty")
     return start, count, step

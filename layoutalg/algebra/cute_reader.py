@@ -10,6 +10,7 @@ from layoutalg.algebra.digits import Digit, Digits
 from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.algebra.xor import Xor, after, is_power_of_two, swizzle_xor, width
 from layoutalg.diagnostics import LayoutError
+from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.algebra import CUTE_TEXT, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -43,7 +44,7 @@ _OFFSET = re.compile(rf"(?:{_NUMBER}|{{{_NUMBER}}}){_THEN}")
 
 def read(text: str) -> Layout:
     if not isinstance(text, str):
-        raise BAD_ARGUMENT.error(f"CuTe text must be a string, not {text!r}")
+        raise BAD_ARGUMENT.error(f"CuTe text must be a string, not {shown(text)}")
     if len(text) > MAX_TEXT:
         raise TOO_LARGE.error(f"CuTe text has at most {MAX_TEXT} characters, and this has {len(text)}")
     reader = _Reader(text.translate(_TYPOGRAPHY))

@@ -10,7 +10,7 @@ from layoutalg.algebra.digits import Digits as Digits
 from layoutalg.algebra.digits import evaluate, extent_of, merge, sums
 from layoutalg.algebra.xor import scramble
 from layoutalg.diagnostics import LayoutError
-from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.arguments import integer, integers, require_countable, shown
 from layoutalg.diagnostics.rules.algebra import COORDINATE, MALFORMED, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -75,7 +75,7 @@ class Layout(_Parts):
     ) -> Layout:
         if not isinstance(inputs, Mapping):
             hint = "; Layout.from_cute reads CuTe text" if isinstance(inputs, str) else ""
-            raise MALFORMED.error(f"inputs must map each name to (extent, stride) digits, not be {inputs!r}{hint}")
+            raise MALFORMED.error(f"inputs must map each name to (extent, stride) digits, not be {shown(inputs)}{hint}")
         names, outputs = axis_names(tuple(inputs), "inputs"), axis_names(outputs, "outputs")
         radices = integers(radices, "radices", 1)
         if len(radices) != len(outputs) - 1:
@@ -83,6 +83,7 @@ class Layout(_Parts):
                 f"there must be at least one output, and a radix for each but the first: {outputs} has {radices}"
             )
         digits = tuple(_checked_digits(name, inputs[name]) for name in names)
+        require_countable([extent for axis in digits for extent, _ in axis], "a layout")
         return trusted(names, digits, outputs, radices, integer(offset, "offset"), integers(xor, "xor", 0))
 
     @staticmethod
@@ -175,7 +176,7 @@ class Layout(_Parts):
                     total += rest % extent * stride
                     rest //= extent
             if rest:
-                raise COORDINATE.error(f"index {index} is outside a layout of size {self.size}")
+                raise COORDINATE.error(f"index {shown(index)} is outside a layout of size {self.size}")
         else:
             for digits, coord in zip(self.digits, self._coordinates(coords, named), strict=True):
                 total += evaluate(digits, coord)
@@ -186,7 +187,7 @@ class Layout(_Parts):
             coords = coords[0]
         unfilled = self.inputs[len(coords) :]
         if len(coords) > len(self.inputs) or named.keys() != set(unfilled):
-            given = ", ".join([*map(repr, coords), *(f"{name}={value!r}" for name, value in named.items())])
+            given = ", ".join([*map(shown, coords), *(f"{name}={shown(value)}" for name, value in named.items())])
             raise COORDINATE.error(f"({given}) is not one coordinate for each of the inputs {self.inputs}")
         coords = integers((*coords, *(named[name] for name in unfilled)), "the coordinates")
         for name, coord, extent in zip(self.inputs, coords, self.shape, strict=True):
@@ -296,7 +297,7 @@ def trusted(
 def require_layout(value: object, what: str = "the layout") -> None:
     if type(value) is not Layout:
         hint = next((hint for sign, hint in _WAYS_TO_A_LAYOUT.items() if hasattr(type(value), sign)), "")
-        raise BAD_ARGUMENT.error(f"{what} must be a Layout, not {value!r}{hint}")
+        raise BAD_ARGUMENT.error(f"{what} must be a Layout, not {shown(value)}{hint}")
 
 
 def is_sequence(value: Any) -> bool:
@@ -365,7 +366,7 @@ def point_at(index: int, shape: Sequence[int]) -> tuple[int, ...]:
 
 def axis_names(names: Any, what: str) -> tuple[str, ...]:
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) and name for name in names):
-        raise MALFORMED.error(f"the names of the {what} must be a sequence of non-empty strings, not {names!r}")
+        raise MALFORMED.error(f"the names of the {what} must be a sequence of non-empty strings, not {shown(names)}")
     if len(set(names)) != len(names):
         raise MALFORMED.error(f"the names of the {what} repeat: {tuple(names)}")
     return tuple(map(str, names))
@@ -375,6 +376,6 @@ def _checked_digits(name: str, digits: Any) -> Digits:
     # An iterator has an order too; a set has none.
     pairs = list(digits) if is_sequence(digits) or isinstance(digits, Iterator) else None
     if pairs is None or not all(is_sequence(pair) and len(pair) == 2 for pair in pairs):
-        raise MALFORMED.error(f"input {name!r} must be a sequence of (extent, stride) pairs, not {digits!r}")
+        raise MALFORMED.error(f"input {name!r} must be a sequence of (extent, stride) pairs, not {shown(digits)}")
     an_extent, a_stride = f"an extent of input {name!r}", f"a stride of input {name!r}"
     return tuple((integer(extent, an_extent, 1), integer(stride, a_stride)) for extent, stride in pairs)

@@ -15,7 +15,7 @@ from layoutalg.algebra.fitting import Function, bitwise, no_layout, quick_mismat
 from layoutalg.algebra.layout import MAX_VALUES, Layout, Shape, axis_names, flat_digits, mode_names, output_places
 from layoutalg.algebra.tables import MAX_TABLE, VALUE_BITS, Table, packed_table
 from layoutalg.algebra.xor import next_power_of_two, swizzle_xor
-from layoutalg.diagnostics.arguments import flag
+from layoutalg.diagnostics.arguments import flag, shown
 from layoutalg.diagnostics.rules.algebra import AXES, MALFORMED, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -24,7 +24,7 @@ _MAX_SWIZZLED_BITS = 24  # the highest bit that a swizzle is looked for in: 16 M
 
 def from_function(function: Callable[..., Any], shape: Shape, outputs: Sequence[str], swizzled: bool) -> Layout:
     if not callable(function):
-        raise BAD_ARGUMENT.error(f"the function must be callable, not {function!r}")
+        raise BAD_ARGUMENT.error(f"the function must be callable, not {shown(function)}")
     names, extents = named_shape(shape, 1)
     if prod(extents) > MAX_VALUES:
         raise TOO_LARGE.error(f"a function is called at most {MAX_VALUES} times, and {extents} has {prod(extents)}")

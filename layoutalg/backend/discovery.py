@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import metadata
 
 from layoutalg.backend.protocol import Backend
-from layoutalg.diagnostics.arguments import fold, suggestion
+from layoutalg.diagnostics.arguments import fold, shown, suggestion
 from layoutalg.diagnostics.rules.backends import BACKEND_BROKEN, BACKEND_CLASH, BACKEND_UNKNOWN
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -29,7 +29,7 @@ def get_backend(name: str) -> Backend:
     'cuda'
     """
     if not isinstance(name, str):
-        raise BAD_ARGUMENT.error(f"a backend's name is a string such as 'mosaic', not {name!r}")
+        raise BAD_ARGUMENT.error(f"a backend's name is a string such as 'mosaic', not {shown(name)}")
     if ":" in name:
         return _load(name, name)
     return _load(name, _registered_as(name, tuple(metadata.entry_points(group=GROUP))))

@@ -28,13 +28,6 @@ def shown(value: Any) -> str:
     return abridged.repr(value)
 
 
-def instance(value: Any, kind: type[T], what: str, wanted: str | None = None) -> T:
-    """`value`, which must be a `kind`. `wanted` describes one, where the class's name does not."""
-    if not isinstance(value, kind):
-        raise BAD_ARGUMENT.error(f"{what} must be {wanted or f'a {kind.__name__}'}, not {shown(value)}")
-    return value
-
-
 def sequence(values: Any, what: str, of: str) -> tuple[Any, ...]:
     """The items of any iterable but text, which would be taken letter by letter."""
     try:

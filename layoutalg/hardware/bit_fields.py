@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 
 from layoutalg.diagnostics import Problem
-from layoutalg.diagnostics.arguments import flag, integer
+from layoutalg.diagnostics.arguments import flag, integer, shown
 from layoutalg.diagnostics.rules.descriptors import DESCRIPTOR_FIELD, DESCRIPTOR_RESERVED
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -34,7 +34,9 @@ class Field(NamedTuple):
         if rest or not 0 <= steps < 1 << self.width:
             multiples = f"multiples of {self.unit}" if self.unit > 1 else "numbers"
             most = ((1 << self.width) - 1) * self.unit
-            raise DESCRIPTOR_FIELD.error(f"{name}={value} does not fit {self}: room for {multiples} from 0 to {most}")
+            raise DESCRIPTOR_FIELD.error(
+                f"{name}={shown(value)} does not fit {self}: room for {multiples} from 0 to {most}"
+            )
         return steps << self.low
 
     def __str__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
-from layoutalg.diagnostics.arguments import choose
+from layoutalg.diagnostics.arguments import choose, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 
@@ -69,6 +69,8 @@ def dtype_of(spelling: Any) -> DType:
         is_scalar_type = isinstance(spelling, type) and spelling.__module__ != "builtins"
         name = spelling.__name__ if is_scalar_type else getattr(spelling, "name", None)
         if not isinstance(name, str):
-            raise BAD_ARGUMENT.error(f"a dtype is a name such as 'bf16', or a NumPy or JAX dtype, not {spelling!r}")
+            raise BAD_ARGUMENT.error(
+                f"a dtype is a name such as 'bf16', or a NumPy or JAX dtype, not {shown(spelling)}"
+            )
         spelling = name
     return choose(spelling, DTYPES, "dtype", _ALIASES)

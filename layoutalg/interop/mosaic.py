@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from layoutalg.algebra.layout import Layout
-from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.arguments import integer, integers, shown
 from layoutalg.diagnostics.rules.registers import JAX_INEXPRESSIBLE, LAYOUT_PARAMETERS
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.interop.describe import describe_layout, describe_tile
@@ -45,7 +45,7 @@ def from_jax(obj: Any) -> Any:
         return Tiling(obj.tiles)
     if hasattr(obj, "times"):
         return (Unreduced if type(obj).__name__ == "Unreduced" else Replicated)(obj.times)
-    raise BAD_ARGUMENT.error(f"from_jax takes a register or TMEM layout of Mosaic GPU or Pallas, not {obj!r}")
+    raise BAD_ARGUMENT.error(f"from_jax takes a register or TMEM layout of Mosaic GPU or Pallas, not {shown(obj)}")
 
 
 def to_jax(layout: Any, shape: Sequence[int] | None = None, *, vec_size: int | None = None) -> Any:
@@ -69,7 +69,9 @@ def to_jax(layout: Any, shape: Sequence[int] | None = None, *, vec_size: int | N
             raise BAD_ARGUMENT.error(f"this layout is for the shape {own}, not {wanted}")
         wanted = own
     if not isinstance(layout, RegisterLayout | Tiling | Replicated | Unreduced):
-        raise BAD_ARGUMENT.error(f"to_jax takes a register layout, a Fragment, a TmemTile or a Layout, not {layout!r}")
+        raise BAD_ARGUMENT.error(
+            f"to_jax takes a register layout, a Fragment, a TmemTile or a Layout, not {shown(layout)}"
+        )
     if length not in (None, found := getattr(layout, "vec_size", None)):
         raise JAX_INEXPRESSIBLE.error(f"{layout} cannot have vectors of {length}; they are of {found}")
     if isinstance(layout, Tiled) and shape is not None:

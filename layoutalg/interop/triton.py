@@ -12,7 +12,7 @@ from layoutalg.algebra.comparison import first_difference
 from layoutalg.algebra.layout import Layout, Shape, axis_names, pack, require_layout, unpack
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix
 from layoutalg.algebra.xor import is_power_of_two, next_power_of_two
-from layoutalg.diagnostics.arguments import flag, integers
+from layoutalg.diagnostics.arguments import flag, integers, shown
 from layoutalg.diagnostics.rules.algebra import MALFORMED, NOT_TRITON
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -110,7 +110,7 @@ def _parts(source: Any, outputs: Any) -> tuple[list[tuple[Any, list[Any]]], Any]
         pairs = [(name, list(bases)) for name, bases in (source.items() if isinstance(source, Mapping) else source)]
     except (TypeError, ValueError):
         raise BAD_ARGUMENT.error(
-            f"expected a linear layout of Triton or Gluon, or each input's name with its bases, not {source!r}"
+            f"expected a linear layout of Triton or Gluon, or each input's name with its bases, not {shown(source)}"
         ) from None
     return pairs, own if outputs is None else outputs
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
-from layoutalg.diagnostics.arguments import choose, flag, integer
+from layoutalg.diagnostics.arguments import choose, flag, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.tiles import Tile
 
@@ -47,7 +47,7 @@ class Operation:
         for role in self.ROLES:
             tile = getattr(self, role)
             if not isinstance(tile, Tile) and not (tile is None and role in self.OPTIONAL):
-                given = f"an array of shape {tile.shape}" if hasattr(tile, "shape") else repr(tile)
+                given = f"an array of shape {tile.shape}" if hasattr(tile, "shape") else shown(tile)
                 raise BAD_ARGUMENT.error(f"{type(self).__name__}'s {role} must be a tile, not {given}")
 
     @property
@@ -161,11 +161,11 @@ class Mma(Operation):
 
 def _operations(given: Iterable[Operation]) -> tuple[Operation, ...]:
     if not isinstance(given, Iterable) or isinstance(given, str):
-        raise BAD_ARGUMENT.error(f"a Kernel takes a list of operations, not {given!r}")
+        raise BAD_ARGUMENT.error(f"a Kernel takes a list of operations, not {shown(given)}")
     operations = tuple(given)
     for at, operation in enumerate(operations):
         if not isinstance(operation, Operation):
-            raise BAD_ARGUMENT.error(f"entry {at} of a Kernel must be an operation, not {operation!r}")
+            raise BAD_ARGUMENT.error(f"entry {at} of a Kernel must be an operation, not {shown(operation)}")
     if not operations:
         raise BAD_ARGUMENT.error("a Kernel needs at least one operation")
     return operations
@@ -190,7 +190,7 @@ class Kernel:
         from layoutalg.ir.naming import harness
 
         if not isinstance(op, Operation | Kernel):
-            raise BAD_ARGUMENT.error(f"expected an operation or a Kernel, not {op!r}")
+            raise BAD_ARGUMENT.error(f"expected an operation or a Kernel, not {shown(op)}")
         return op if isinstance(op, Kernel) else cls(harness(op))
 
     @property

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.arguments import integer, integers, sequence, shown
 from layoutalg.diagnostics.rules.kernels import TMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, TMEM_HALF_QUARTER, round_up
@@ -13,6 +14,7 @@ from layoutalg.tiles import TmemTile
 from layoutalg.tiles.tmem import halves_used
 
 _SMALLEST_ALLOCATION = 32
+_HOPELESS = 8 * TMEM_COLUMNS  # packing stops at this column; up to it, a refusal says exactly how many are needed
 _BOTH = (0, TMEM_HALF_QUARTER)
 
 
@@ -66,12 +68,8 @@ def allocate(
     >>> allocation.columns, allocation.placements["c"].column
     (512, 392)
     """
-    requests = _requests(tiles, lifetimes or {})
-    group_of = {name: {name} for name in requests}
-    for names in map(list, same_lane):
-        _refuse_unknown(names, requests, "same_lane")
-        merged = set().union(*(group_of[name] for name in names))
-        group_of.update(dict.fromkeys(merged, merged))
+    requests = _requests(tiles, {} if lifetimes is None else lifetimes)
+    group_of = _groups(same_lane, requests)
     orders = (
         sorted(requests, key=lambda name: (-requests[name].columns, -len(requests[name].halves))),
         sorted(requests, key=lambda name: (-len(requests[name].halves), -requests[name].columns)),
@@ -79,7 +77,8 @@ def allocate(
     )
     placed = min((_first_fit(requests, order, group_of) for order in orders), key=_end)
     if (end := _end(placed)) > TMEM_COLUMNS:
-        raise TMEM_CAPACITY.error(f"{end} columns are needed, and there are {TMEM_COLUMNS}: {_holders(placed, end)}")
+        needed = end if len(placed) == len(requests) else f"over {_HOPELESS}"
+        raise TMEM_CAPACITY.error(f"{needed} columns are needed, and there are {TMEM_COLUMNS}: {_holders(placed, end)}")
     columns = max(_SMALLEST_ALLOCATION, 1 << (end - 1).bit_length()) if placed else 0
     return Allocation(columns, {name: placed[name] for name in requests})
 
@@ -88,10 +87,12 @@ def _requests(
     tiles: Mapping[str, TmemTile | int] | Iterable[TmemTile], lifetimes: Mapping[str, tuple[int, int]]
 ) -> dict[str, Placement]:
     if not isinstance(tiles, Mapping):
-        listed = list(tiles) if isinstance(tiles, Iterable) else [tiles]
+        listed = sequence(tiles, "the tiles", "TmemTiles") if isinstance(tiles, Iterable) else (tiles,)
         tiles = {getattr(tile, "name", None) or f"tile{at}": tile for at, tile in enumerate(listed)}
         if len(tiles) < len(listed):
             raise BAD_ARGUMENT.error("two of the tiles to allocate have the same name")
+    if not isinstance(lifetimes, Mapping) and not (isinstance(lifetimes, list | tuple) and not lifetimes):
+        raise BAD_ARGUMENT.error(f"lifetimes must map names to (first, last), not be {shown(lifetimes)}")
     _refuse_unknown(lifetimes, tiles, "lifetimes")
     requests = {}
     for name, tile in tiles.items():
@@ -111,17 +112,59 @@ def _requests(
 
 def _refuse_unknown(names: Iterable[str], known: Mapping[str, object], where: str) -> None:
     for name in names:
-        if name not in known:
-            raise BAD_ARGUMENT.error(f"{where} names {name!r}, which is not one of the tiles")
+        try:
+            known[name]
+        except (KeyError, TypeError):
+            raise BAD_ARGUMENT.error(f"{where} names {shown(name)}, which is not one of the tiles") from None
 
 
-def _first_fit(requests: dict[str, Placement], order: list[str], group_of: dict[str, set[str]]) -> dict[str, Placement]:
+def _groups(same_lane: Iterable[Iterable[str]], requests: dict[str, Placement]) -> dict[str, str]:
+    """For each tile, the one that stands for all those that move with it."""
+    members = {name: [name] for name in requests}
+    for group in sequence(same_lane, "same_lane", "groups of names"):
+        names = tuple(group) if isinstance(group, str) else sequence(group, "each group of same_lane", "names")
+        _refuse_unknown(names, requests, "same_lane")
+        for name in names[1:]:
+            smaller, larger = sorted((members[names[0]], members[name]), key=len)
+            if smaller is not larger:
+                larger += smaller
+                members.update(dict.fromkeys(smaller, larger))
+    return {name: group[0] for name, group in members.items()}
+
+
+class _Timeline:
+    """Placements, kept so that those alive at some time are found without a look at all the others."""
+
+    def __init__(self) -> None:
+        self._always: list[Placement] = []
+        self._by_length: dict[int, list[tuple[int, Placement]]] = {}  # by a bound on the length, in order of start
+
+    def add(self, placement: Placement) -> None:
+        if placement.lifetime is None:
+            self._always.append(placement)
+        else:
+            first, last = placement.lifetime
+            insort(self._by_length.setdefault(1 << (last - first).bit_length(), []), (first, placement))
+
+    def during(self, lifetime: tuple[int, int] | None) -> Iterator[Placement]:
+        yield from self._always
+        for longest, entries in self._by_length.items():
+            near = entries
+            if lifetime is not None:
+                near = entries[
+                    bisect_left(entries, (lifetime[0] - longest,)) : bisect_left(entries, (lifetime[1] + 1,))
+                ]
+            yield from (placement for _, placement in near if _meet(lifetime, placement.lifetime))
+
+
+def _first_fit(requests: dict[str, Placement], order: list[str], group_of: dict[str, str]) -> dict[str, Placement]:
     placed: dict[str, Placement] = {}
+    timeline = _Timeline()
+    lane_of = {group_of[name]: 0 for name, request in requests.items() if request.halves != (0,)}  # these cannot move
     for name in order:
         request, group = requests[name], group_of[name]
-        movable = all(requests[other].halves == (0,) for other in group)
-        lanes = {placed[other].lane for other in group if other in placed} or (_BOTH if movable else (0,))
-        rivals = sorted((p for p in placed.values() if _meet(request.lifetime, p.lifetime)), key=lambda p: p.column)
+        lanes = (lane_of[group],) if group in lane_of else _BOTH
+        rivals = sorted(timeline.during(request.lifetime), key=lambda rival: rival.column)
         options = []
         for lane in lanes:
             column, halves = 0, tuple(half + lane for half in request.halves)
@@ -129,7 +172,11 @@ def _first_fit(requests: dict[str, Placement], order: list[str], group_of: dict[
                 if column + request.columns > other.column:
                     column = max(column, round_up(other.column + other.columns, TMEM_COLUMN_ALIGNMENT))
             options.append(request._replace(column=column, lane=lane, halves=halves))
-        placed[name] = min(options)
+        best = placed[name] = min(options)
+        lane_of[group] = best.lane
+        timeline.add(best)
+        if best.column > _HOPELESS:
+            break
     return placed
 
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.diagnostics import LayoutError
-from layoutalg.diagnostics.arguments import flag, integer
+from layoutalg.diagnostics.arguments import flag, integer, shown
 from layoutalg.diagnostics.rules.kernels import NO_CONFLICT_FREE_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware import banks
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, SWIZZLES, THREADS, VECTOR_BYTES
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, SWIZZLES, THREADS, TMEM_COLUMNS, VECTOR_BYTES
 from layoutalg.hardware.targets import target_of
 from layoutalg.ir.accesses import shared_accesses
 from layoutalg.ir.operations import Copy, Kernel, Operation
@@ -134,9 +134,12 @@ def conflict_free_tile(
     """
     reader = writer if reader is None else reader
     if not isinstance(writer, Fragment) or not isinstance(reader, Fragment):
-        raise BAD_ARGUMENT.error(f"the writer and the reader must be fragments, not {writer!r} and {reader!r}")
+        raise BAD_ARGUMENT.error(f"the writer and reader must be fragments, not {shown(writer)} and {shown(reader)}")
     if not (report := check(Copy(renamed(writer, "writer"), renamed(reader, "reader")), target=target)).ok:
         raise LayoutError(report)
+    needed = prod(span.size for span in local_spans(writer)) * writer.storage.element.bits // 8
+    if needed > (room := target_of(target).shared_bytes):
+        raise NO_CONFLICT_FREE_LAYOUT.error(f"{writer.shape} {writer.dtype} takes {needed} bytes, and there are {room}")
     tried = list(_operand_tiles(writer))
     if not flag(mma_operand, "mma_operand"):
         tried += _free_tiles(writer, reader, target)
@@ -196,13 +199,16 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
     """The register layouts that `tile` loads into with no exchange between threads.
 
     The keys are the names of those that `named` knows, and each `tcgen05.ld` shape whose own result is a layout.
+    There are none for a tile with more columns than TMEM has.
 
     >>> found = direct_layouts(TmemTile((64, 8), "f32"))
     >>> "WGMMA" in found, "WGMMA_TRANSPOSED" in found, "16x64b" in found, "32x32b" in found
     (True, False, True, False)
     """
     if not isinstance(tile, TmemTile):
-        raise BAD_ARGUMENT.error(f"direct_layouts takes a TmemTile, not {tile!r}")
+        raise BAD_ARGUMENT.error(f"direct_layouts takes a TmemTile, not {shown(tile)}")
+    if tile.columns > TMEM_COLUMNS:
+        return {}
     shape = tuple(span.size for span in local_spans(tile))
     found: dict[str, RegisterLayout | Layout] = {}
     candidates: list[tuple[str, RegisterLayout | Layout]] = [

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from layoutalg.diagnostics import Fix, LayoutError, Problem, Report
-from layoutalg.diagnostics.arguments import integer
+from layoutalg.diagnostics.arguments import integer, shown
 from layoutalg.diagnostics.rules.kernels import TARGET_LACKS_TMEM
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import SHARED_ALIGNMENT, TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS
@@ -106,7 +106,7 @@ def _plainly_fits(op: Mma, target: Target) -> bool:
 def settle(op: Operation | Kernel, target: Target, scratch_bytes: int | None, problems: list[Problem]) -> Setting:
     """Names and places the buffers."""
     if not isinstance(op, Operation | Kernel):
-        raise BAD_ARGUMENT.error(f"expected a Copy, an Mma or a Kernel, not {op!r}")
+        raise BAD_ARGUMENT.error(f"expected a Copy, an Mma or a Kernel, not {shown(op)}")
     limit = target.shared_bytes if scratch_bytes is None else integer(scratch_bytes, "scratch_bytes", 0)
     standalone = isinstance(op, Kernel)
     ops = kernel_rules.with_all_names(op).ops if isinstance(op, Kernel) else (with_names(op),)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from layoutalg.algebra.layout import Layout
-from layoutalg.diagnostics.arguments import choose, integer
+from layoutalg.diagnostics.arguments import choose, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.tiles.linear import GmemTile, SmemTile
 from layoutalg.tiles.tile import shapes_of
@@ -19,7 +19,7 @@ def memory_named(memory: Any, **given: Any) -> str:
     name = choose(memory, _MEMORIES, "memory", _ALIASES)
     for argument, value in given.items():
         if value is not None and (name == "tmem" or (name, argument) == ("gmem", "byte_offset")):
-            raise BAD_ARGUMENT.error(f"{argument}={value!r} has no meaning in {name}")
+            raise BAD_ARGUMENT.error(f"{argument}={shown(value)} has no meaning in {name}")
     return name
 
 

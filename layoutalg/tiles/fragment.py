@@ -6,6 +6,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
@@ -107,7 +108,7 @@ class Fragment(Tile):
 def from_foreign(layout: Any) -> Any:
     """Our form of a JAX layout."""
     if not type(layout).__module__.startswith("jax"):
-        raise BAD_ARGUMENT.error(f"{layout!r} is not a layout, the name of one, or a JAX layout")
+        raise BAD_ARGUMENT.error(f"{shown(layout)} is not a layout, the name of one, or a JAX layout")
     from layoutalg.interop import from_jax
 
     return from_jax(layout)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from layoutalg.algebra.digits import merge
 from layoutalg.algebra.layout import Layout, trusted
-from layoutalg.diagnostics.arguments import flag, integer, integers
+from layoutalg.diagnostics.arguments import flag, integer, integers, shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
@@ -222,7 +222,7 @@ def _layout_of(
     if tiling is not None or strides is not None:
         raise BAD_ARGUMENT.error("give either a layout, or a tiling and strides, but not both")
     if not isinstance(layout, Layout) or len(layout.outputs) != 1:
-        raise TILE_LAYOUT.error(f"a tile in shared or global memory takes a Layout with one output, not {layout!r}")
+        raise TILE_LAYOUT.error(f"a shared or global tile takes a Layout with one output, not {shown(layout)}")
     named = over_axes(layout, shape)
     return trusted(named.inputs, named.digits, offset=named.offset, xor=named.xor)
 

@@ -9,7 +9,7 @@ from math import gcd, prod
 from typing import Any
 
 from layoutalg.algebra.layout import Digits, Layout, trusted
-from layoutalg.diagnostics.arguments import choose, integer, integers
+from layoutalg.diagnostics.arguments import choose, integer, integers, shown
 from layoutalg.diagnostics.problems import Fix
 from layoutalg.diagnostics.rules.registers import (
     REDUCE_AXES,
@@ -376,7 +376,7 @@ def _dims(pieces: Iterable[Piece], tiling: Tiling) -> list[Dim]:
 
 def _checked_dims(dims: Any, what: str) -> tuple[Dim, ...]:
     if not is_ordered(dims):
-        raise BAD_ARGUMENT.error(f"{what} must be a sequence such as (-3, Replicated(4)), not {dims!r}")
+        raise BAD_ARGUMENT.error(f"{what} must be a sequence such as (-3, Replicated(4)), not {shown(dims)}")
     return tuple(_checked_dim(dim, what) for dim in dims)
 
 

@@ -23,6 +23,7 @@ from layoutalg.hardware.memory import Swizzle
 from layoutalg.tiles.views import DynamicSlice, Span, narrow, one_index_per_axis, subscript
 
 Memory = Literal["registers", "shared", "global", "multimem", "tmem"]
+MAX_RANK = 62  # a NumPy array has at most 64 axes, and the planner adds two to a tile's
 TileT = TypeVar("TileT", bound="Tile")
 
 
@@ -302,6 +303,8 @@ def shapes_of(shape: Any, cta_split: Any) -> tuple[tuple[int, ...], tuple[int, .
     whole = integers(shape, "the shape", 1)
     if not whole:
         raise BAD_ARGUMENT.error("a tile needs at least one axis; a scalar has shape (1,)")
+    if len(whole) > MAX_RANK:
+        raise BAD_ARGUMENT.error(f"a tile has at most {MAX_RANK} axes, and this shape has {len(whole)}")
     require_countable(whole, "a tile")
     if cta_split is None:
         return whole, whole, None

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from layoutalg.algebra.layout import Layout, is_sequence, trusted
-from layoutalg.diagnostics.arguments import integers
+from layoutalg.diagnostics.arguments import integers, shown
 from layoutalg.diagnostics.rules.registers import TILING_MALFORMED, TILING_SHAPE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -215,7 +215,7 @@ def is_ordered(given: Any) -> bool:
 
 def _checked_tiles(given: Any) -> tuple[Shape, ...]:
     if not is_ordered(given):
-        raise BAD_ARGUMENT.error(f"a tiling is a sequence of tiles such as ((64, 8), (2,)), not {given!r}")
+        raise BAD_ARGUMENT.error(f"a tiling is a sequence of tiles such as ((64, 8), (2,)), not {shown(given)}")
     tiles = tuple(integers(tile, "a tile", minimum=1) for tile in given)
     for level, tile in enumerate(tiles):
         outer = tiles[max(level - 1, 0)]

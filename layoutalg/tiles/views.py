@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from layoutalg.diagnostics.arguments import integer
+from layoutalg.diagnostics.arguments import integer, shown
 from layoutalg.diagnostics.rules.tiles import BAD_SLICE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -53,7 +53,7 @@ class Span(NamedTuple):
 
 def buffer_name(name: Any) -> str | None:
     if name is not None and (not isinstance(name, str) or not name or name[0] == "$"):
-        raise BAD_ARGUMENT.error(f"a name must be a non-empty string that does not start with '$', not {name!r}")
+        raise BAD_ARGUMENT.error(f"a name must be a non-empty string that does not start with '$', not {shown(name)}")
     return name
 
 
@@ -73,7 +73,7 @@ def one_index_per_axis(key: Any, rank: int) -> list[Any]:
 def narrow(span: Span, index: Any, axis: int) -> Span:
     """The part of `span` that a static slice selects. Unlike Python's, a slice out of range is an error."""
     if not isinstance(index, slice):
-        raise BAD_SLICE.error(f"axis {axis} takes a slice or a DynamicSlice, not {index!r}")
+        raise BAD_SLICE.error(f"axis {axis} takes a slice or a DynamicSlice, not {shown(index)}")
     if index.step is not None and integer(index.step, "a slice's step") != 1:
         raise BAD_SLICE.error(f"the slice of axis {axis} has step {index.step}; a view has step 1")
     start = 0 if index.start is None else integer(index.start, "a slice's start")

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from layoutalg.algebra.layout import Layout
-from layoutalg.diagnostics.arguments import integer, integers
+from layoutalg.diagnostics.arguments import integer, integers, shown
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import THREADS, TMEM_AXES
@@ -59,7 +59,7 @@ def difference(a: Any, b: Any, shape: Sequence[int] | None = None, *, window: Wi
         return _framed(moves_picture(a, b, title), window)
     a, b = (side.layout if isinstance(side, Tile) else side for side in (a, b))
     if not (isinstance(a, Layout) and isinstance(b, Layout)):
-        raise BAD_ARGUMENT.error(f"a difference is between layouts or tiles, not {a!r} and {b!r}")
+        raise BAD_ARGUMENT.error(f"a difference is between layouts or tiles, not {shown(a)} and {shown(b)}")
     return _framed(values_difference(a, b, title), window)
 
 
@@ -149,14 +149,14 @@ def _name(obj: Any) -> str:
     if isinstance(obj, Layout) and obj.inputs == axis_names(len(obj.inputs)):
         with suppress(LayoutError):  # CuTe cannot spell it
             return obj.to_cute()
-    return repr(obj)
+    return repr(obj) if isinstance(obj, Layout | RegisterLayout | Tiling | Tile) else shown(obj)
 
 
 def _framed(drawn: Picture, window: Window | None) -> Picture:
     if window is None:
         return drawn
     if not (isinstance(window, tuple) and len(window) == 2 and all(isinstance(part, slice) for part in window)):
-        raise BAD_ARGUMENT.error(f"a window is two slices, such as np.s_[:8, 16:32], not {window!r}")
+        raise BAD_ARGUMENT.error(f"a window is two slices, such as np.s_[:8, 16:32], not {shown(window)}")
     panels = []
     for panel in drawn.panels:
         if isinstance(panel, Grid):
