@@ -13,7 +13,9 @@ nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = True
 
 OLDEST, NEWEST = "3.11", "3.12"  # which get JAX 0.10.2 and 0.12.1
+MIDDLE_JAX = "0.11.2"  # whose private names and host code differ from both
 PYPROJECT = nox.project.load_toml("pyproject.toml")
+PYTEST = ("pytest", "-q", "-n", "auto", "--dist", "worksteal")
 # Every compilation starts an interpreter, which is slow without cached bytecode.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -28,7 +30,7 @@ def pytest(session: nox.Session, env: dict[str, str] | None = None) -> None:
     with_peers = session.python == NEWEST
     install(session, "test", *["peers"] * with_peers)
     selection = "not gpu" if with_peers else "not gpu and not peers"
-    session.run("pytest", "-q", "-n", "auto", "--dist", "worksteal", "-m", selection, *session.posargs, env=env)
+    session.run(*PYTEST, "-m", selection, *session.posargs, env=env)
 
 
 @nox.session(python=NEWEST)
@@ -57,6 +59,17 @@ def imports(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Tests, property tests, examples and the manual's code, with the real compilers."""
     pytest(session)
+
+
+@nox.session(python=NEWEST)
+def middle_jax(session: nox.Session) -> None:
+    """The backends' tests, on the JAX that lies between those two."""
+    install(session, "test", extras="testing")
+    tools = [each for each in PYPROJECT["project"]["optional-dependencies"]["compile"] if each.startswith("nvidia")]
+    session.install(
+        *(f"{name}=={MIDDLE_JAX}" for name in ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda13-pjrt")), *tools
+    )
+    session.run(*PYTEST, "-m", "not peers", *(session.posargs or ["tests/backends", "tests/test_founding_cases.py"]))
 
 
 @nox.session(python=NEWEST, reuse_venv=False)
