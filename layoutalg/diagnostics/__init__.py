@@ -1,6 +1,5 @@
 """Problems, reports and errors, and the catalogue of rules behind them."""
 
-from layoutalg.diagnostics.problems import Fix, LayoutError, Problem, Report, Rule, VerificationError
-from layoutalg.diagnostics.rules import catalogue
+import lazy_loader
 
-__all__ = ["Fix", "LayoutError", "Problem", "Report", "Rule", "VerificationError", "catalogue"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

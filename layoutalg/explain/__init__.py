@@ -1,6 +1,5 @@
 """The cause of an error from layoutalg or from Mosaic GPU, whose limit it is, and code that works."""
 
-from layoutalg.explain.lookup import explain, topics
-from layoutalg.explain.model import Explanation
+import lazy_loader
 
-__all__ = ["Explanation", "explain", "topics"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,6 +1,5 @@
 """Pictures of layouts, tiles and plans: in a terminal, as SVG, and in notebooks."""
 
-from layoutalg.viz.drawing import difference, picture, show, svg
-from layoutalg.viz.model import Picture
+import lazy_loader
 
-__all__ = ["Picture", "difference", "picture", "show", "svg"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,2 @@
+from .lookup import explain as explain, topics as topics
+from .model import Explanation as Explanation
