@@ -14,7 +14,7 @@ from layoutalg.tiles import TmemTile
 from layoutalg.tiles.tmem import halves_used
 
 _SMALLEST_ALLOCATION = 32
-_HOPELESS = 8 * TMEM_COLUMNS  # packing stops at this column; up to it, a refusal says exactly how many are needed
+_HOPELESS = 4 * TMEM_COLUMNS  # packing stops at this column; up to it, a refusal says exactly how many are needed
 _BOTH = (0, TMEM_HALF_QUARTER)
 
 

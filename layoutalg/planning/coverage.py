@@ -7,10 +7,10 @@ that it meets. That happens only when a read looks there, and a region that is f
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 Box = tuple[tuple[int, int], ...]  # the start and stop on each axis
-_FEW_WRITES = 16
+_FEW_WRITES = 8
 
 
 class Region:
@@ -25,14 +25,23 @@ class Region:
     def __init__(self, box: Box, complete: bool = False) -> None:
         self.box = box
         self._complete = complete
+        self._gaps = [box]  # what the first few writes leave
         self._writes: dict[Box, None] = {}  # an ordered set, of those that are not handed down yet
         self._halves: tuple[Region, ...] = ()
 
     def write(self, box: Box) -> None:
         part = common(self.box, box)
         self._complete |= part == self.box
-        if part and not self._complete:
-            self._writes[part] = None
+        if self._complete or not part or part in self._writes:
+            return
+        self._writes[part] = None
+        if not self._is_halved:
+            self._gaps = [rest for gap in self._gaps for rest in _without(gap, part)]
+            self._complete = not self._gaps
+
+    @property
+    def _is_halved(self) -> bool:
+        return bool(self._halves) or len(self._writes) > _FEW_WRITES
 
     def first_unwritten(self, wanted: Box) -> Box:
         """A box within `wanted` that no write has touched. Empty if there is none."""
@@ -43,14 +52,11 @@ class Region:
                 region._complete = all(half._complete for half in region._halves)
             elif region._complete or not common(region.box, wanted):
                 continue
-            elif region._halves or len(region._writes) > _FEW_WRITES:
+            elif region._is_halved:
                 region._hand_down()
                 stack += [(region, True), *((half, False) for half in reversed(region._halves))]
-            else:
-                gaps = _gaps(region.box, region._writes)
-                region._complete = not gaps
-                if found := next(filter(None, (common(gap, wanted) for gap in gaps)), ()):
-                    return found
+            elif found := next(filter(None, (common(gap, wanted) for gap in region._gaps)), ()):
+                return found
         return ()
 
     def _hand_down(self) -> None:
@@ -73,13 +79,6 @@ def common(one: Box, other: Box) -> Box:
     """Empty if the boxes do not meet, or differ in rank."""
     both = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=False))
     return both if len(one) == len(other) and all(start < stop for start, stop in both) else ()
-
-
-def _gaps(box: Box, holes: Iterable[Box]) -> list[Box]:
-    gaps = [box]
-    for hole in holes:
-        gaps = [part for gap in gaps for part in _without(gap, hole)]
-    return gaps
 
 
 def _without(box: Box, hole: Box) -> Iterator[Box]:
