@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -47,11 +47,18 @@ class Binary:
         return f"({self.left} {self.op} {self.right})"
 
 
+def _words(entries: Iterable[int]) -> tuple[int, ...]:
+    return tuple(int(entry) & WORD_MASK for entry in entries)
+
+
 @attrs.frozen(cache_hash=True)
 class Lookup:
-    """`table[index]`, for the rare map that has no short formula. The index is always in range."""
+    """`table[index]`, for the rare map that has no short formula. The index is always in range.
 
-    table: tuple[int, ...]
+    A negative entry is kept as its two's complement, so that adding it moves an address backwards.
+    """
+
+    table: tuple[int, ...] = attrs.field(converter=_words)
     index: Index
 
     def __str__(self) -> str:

@@ -1,6 +1,8 @@
 """Stored plans. The samples in each folder were written by that version of the format, and must never be changed."""
 
+import functools
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +48,8 @@ def test_a_stored_plan_runs_and_is_emitted():
     assert "ld.global" in la.get_backend("cuda").source(plan)
 
 
-def changed(change):
-    document = json.loads(sample("sparse_kernel"))
+def changed(change, name="sparse_kernel"):
+    document = json.loads(sample(name))
     change(document)
     return json.dumps(document)
 
@@ -81,3 +83,104 @@ def test_a_damaged_plan_is_refused(text, code, words):
     with pytest.raises(la.LayoutError, match=words) as caught:
         la.Plan.from_json(text if isinstance(text, str) else changed(text))
     assert code in caught.value.report.codes
+
+
+def put(path, value):
+    """An edit. A name in `path` that is a type of instruction stands for the first of that type."""
+
+    def change(document):
+        *steps, last = path
+        for step in steps:
+            document = first(document, step) if str(step)[0].isupper() else document[step]
+        document[last] = value
+
+    return change
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: ["+", inner, 0], range(depth), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value", "words"),
+    [
+        ("sparse_kernel", ["cta_group"], 1 << 40, "cta_group is 1099511627776"),
+        ("moving_window", ["cta_group"], 2, "cta_group is 2, and must be 1"),
+        ("moving_window", ["version"], True, "version True"),
+        ("moving_window", ["target"], "sm_100a\n#error", "target is"),
+        ("moving_window", ["variables"], [], "variables is []"),
+        ("moving_window", ["variables"], ["j", "k"], "variables is"),
+        ("moving_window", ["buffers", 0, "alignment"], 1, "buffers[0].alignment"),
+        ("moving_window", ["buffers", 0, "size"], 1 << 39, "buffers[0].size"),
+        ("moving_window", ["buffers", 0, "offset"], 16, "buffers[0].offset"),
+        ("moving_window", ["tiles", 0, "alignment"], 4, "buffers[0].alignment"),
+        ("moving_window", ["tiles", 0, "shape", 0], "4", "tiles[0].shape[0]"),
+        ("moving_window", ["tiles", 0, "layout", "inputs", 0, 1, 0], [4], "tiles[0].layout.inputs[0][1][0]"),
+        ("moving_window", ["operations", 0, "src", "tile"], "other", "operations[0].src.tile"),
+        ("moving_window", ["operations", 0, "src", "spans", 0, "size"], 5, "operations[0].src.spans[0]"),
+        ("moving_window", ["steps", 0, "stop"], 1 << 40, "steps[0].stop"),
+        ("moving_window", ["Load", "when"], "x", 'when is "x"'),
+        ("moving_window", ["Load", "when"], "$tmem", 'when is "$tmem"'),
+        ("moving_window", ["Load", "when"], ["/", 1, ["^", "j", 32]], "when divides by zero"),
+        ("moving_window", ["Load", "when"], ["+", 1, [">>", 1, "thread"]], "when[2] shifts by 127"),
+        ("moving_window", ["Load", "when"], ["lookup", [1, 1], "j"], "of a table of 2"),
+        ("moving_window", ["Load", "when"], 1 << 32, "an integer of 32 bits"),
+        ("moving_window", ["Load", "when"], nested(300), "nests more than 200 deep"),
+        ("moving_window", ["Load", "size"], True, "size is true"),
+        ("moving_window", ["Load", "results"], [], "results is []"),
+        ("moving_window", ["Load", "colour"], 1, 'is "colour"'),
+        ("moving_window", ["Load", "address", "buffer"], "other", "address.buffer"),
+        ("moving_window", ["Store", "sources", 0], 999, "sources names register 999"),
+        ("sparse_kernel", ["TmemLocate", "when"], ["<", "thread", 128], "when must be 1"),
+        ("sparse_kernel", ["TmemWait", "when"], ["<", "thread", 127], "splits a warp"),
+        ("sparse_kernel", ["Barrier", "scope"], "cluster", "scope"),
+        ("sparse_kernel", ["TmemMma", "kind"], "f16; trap", "kind is"),
+        ("sparse_kernel", ["TmemMma", "descriptor"], 1 << 32, "descriptor is"),
+        ("sparse_kernel", ["TmemCopy", "shape"], "128x128b ", "shape is"),
+        ("sparse_kernel", ["TmemRelinquish", "cta_group"], 2, "cta_group is 2"),
+        ("splat_to_multimem", ["Constant", "value"], 1 << 32, "value is"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_field_is_named(name, path, value, words):
+    with pytest.raises(la.LayoutError, match=re.escape(words)) as caught:
+        la.Plan.from_json(changed(put(path, value), name))
+    assert caught.value.report.codes == ("plan-format",)
+
+
+@pytest.mark.parametrize("offset", [1 << 31, 127 << 16, 512, -4])
+def test_a_tmem_buffer_lies_in_tmem(offset):
+    def move(document):
+        next(buffer for buffer in document["buffers"] if buffer["space"] == "tmem")["offset"] = offset
+
+    with pytest.raises(la.LayoutError, match=r"buffers\[\d+\].offset"):
+        la.Plan.from_json(changed(move))
+
+
+def test_parameters_keep_their_order():
+    with pytest.raises(la.LayoutError, match="names in buffers"):
+        la.Plan.from_json(changed(lambda document: document["buffers"].reverse(), "moving_window"))
+
+
+def test_a_key_may_not_be_given_twice():
+    with pytest.raises(la.LayoutError, match="'target' twice"):
+        la.Plan.from_json(sample("moving_window").replace('"target"', '"target": "sm_90", "target"'))
+
+
+def test_an_expression_with_too_many_cases_is_refused():
+    window = la.GmemTile((1 << 16,), "u32")[la.DynamicSlice("j", 4, multiple_of=4, max_start=60_000)]
+    document = json.loads(la.plan(la.Copy(window, la.SmemTile((4,), "u32"))).to_json())
+    first(document, "Load")["when"] = ["/", 1, ["+", "j", "thread"]]
+    with pytest.raises(la.LayoutError, match="the limit is 1048576"):
+        la.Plan.from_json(json.dumps(document))
+
+
+@pytest.mark.parametrize("back", [-4, ["lookup", [-4], 0], ["+", nested(150), -5]], ids=["term", "entry", "deep"])
+def test_a_negative_number_moves_an_address_backwards(back):
+    def there_and_back(document):
+        address = first(document, "Load")["address"]
+        address["offset"] = ["+", ["+", address["offset"], 4], back]
+
+    plan, source = la.Plan.from_json(changed(there_and_back, "moving_window")), np.arange(4 * 64).reshape(4, 64)
+    assert_array_equal(la.simulate(plan, {"src": source, "j": 32})["dst"], source[:, 32:48])
+    assert re.search("0xfffffff[bc]u|4294967292", la.get_backend("cuda").source(plan))

@@ -1,0 +1,232 @@
+"""What must hold of a stored plan before anything runs it.
+
+Verification shows that a plan works on the simulator. That leaves the fields that the simulator would trip over, and
+those that it never looks at and a backend does: a parameter's place and alignment, or an instruction that no thread
+runs. Each of them is checked here, against the hardware's ranges or against the plan's own operations.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import attrs
+
+from layoutalg.diagnostics.rules.kernels import PLAN_FORMAT
+from layoutalg.hardware.memory import (
+    LANES,
+    THREADS,
+    TMEM_COLUMN_ALIGNMENT,
+    TMEM_COLUMNS,
+    TMEM_HALF_QUARTER,
+    TMEM_LANE_STRIDE,
+    VECTOR_BYTES,
+    WORD_BITS,
+)
+from layoutalg.hardware.targets import TARGETS
+from layoutalg.ir import instructions as ir
+from layoutalg.ir.index import Binary, Lookup, Variable
+from layoutalg.ir.index_validation import Domain
+from layoutalg.ir.naming import name_of
+from layoutalg.ir.operations import KINDS, Mma
+from layoutalg.ir.plan import Plan
+from layoutalg.ir.program import CONTROL, SCRATCH, Binding, Buffer, Program
+from layoutalg.ir.typed_json import one_of, refusal
+from layoutalg.tiles import GmemTile, SmemTile, Tile
+from layoutalg.tiles.tile import is_whole
+
+_WORDS = range(1 << WORD_BITS)
+# The values of the fields whose annotations allow too much, by the field's name. The simulator checks combinations.
+_ALLOWED: dict[str, tuple[Any, ...] | range] = {
+    "value": _WORDS,
+    "descriptor": _WORDS,
+    "fields": range(1 << 64),
+    "stride": range(1 << 63),
+    "width": range(1, WORD_BITS + 1),
+    "half_offset": range(TMEM_COLUMNS),
+    "arrivals": range(1, 1 << 20),
+    "size": (1, 2, 4, 8, 16),
+    "num": (1, 2, 4, 8, 16, 32, 64, 128),
+    "columns": (32, 64, 128, 256, 512),
+    "parity": (0, 1),
+    "scale_block": (16, 32),
+    "kind": KINDS,
+    "dtype": ("b32", "b64", "u32", "s32", "u64", "s64", "f32", "f64", "f16", "bf16", "f16x2", "bf16x2"),
+    "multicast": ("warpx2::02_13", "warpx2::01_23", "warpx4"),
+    "decompress": ("b8x16.b4x16_p64", "b8x16.b6x16_p32"),
+}
+_COPY_SHAPES = ("128x256b", "128x128b", "64x128b", "32x128b", "4x256b")
+_REGISTERS_READ = ("source", "sources", "low", "high", "if_true", "if_false", "base", "left", "right")
+_OWNING_TMEM = ir.TmemAllocate | ir.TmemRelinquish | ir.TmemLocate | ir.TmemFree
+
+
+def validate(plan: Plan) -> None:
+    """Raises a `LayoutError` that names the first field that is out of range, or that contradicts another."""
+    program, operands = plan.program, [tile for op in plan.operations for tile in op.tiles.values()]
+    one_of(tuple(TARGETS), program.target, "target")
+    paired = any(isinstance(op, Mma) and op.cta_group == 2 for op in plan.operations)
+    _require("cta_group", program.cta_group, 1 + (paired or any(tile.cta_split is not None for tile in operands)))
+    starts = {span.dynamic.name: span.dynamic.starts for tile in operands for span in tile.spans if span.dynamic}
+    _require("variables", list(program.variables), list(starts))
+    _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
+    _check_fragments(plan)
+    instructions = _Instructions(program, Domain({"thread": range(THREADS), "cta": range(program.cta_group), **starts}))
+    start = 0
+    for at, step in enumerate(plan.steps):
+        _within(f"steps[{at}].stop", step.stop, range(start, len(program.instructions) + 1))
+        instructions.check(range(start, step.stop))
+        for number, binding in enumerate(step.outputs):
+            instructions.check_written(binding.registers, f"steps[{at}].outputs[{number}].registers")
+        start = step.stop
+    instructions.check(range(start, len(program.instructions)))
+
+
+def _require(where: str, value: Any, wanted: Any) -> None:
+    if value != wanted:
+        raise refusal(where, value, f"{wanted!r} to agree with the rest of the plan")
+
+
+def _within(where: str, value: Any, allowed: tuple[Any, ...] | range) -> None:
+    if isinstance(allowed, tuple):
+        one_of(allowed, value, where)
+    elif value not in allowed:
+        multiple = f"a multiple of {allowed.step} " if allowed.step > 1 else ""
+        raise refusal(where, value, f"{multiple}from {allowed.start} to {allowed.stop - 1}")
+
+
+def _names(entries: Sequence[Buffer | Binding]) -> list[str]:
+    return [entry.name for entry in entries]
+
+
+def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
+    """The order counts, since it is the order of a generated function's parameters."""
+    names = _names(program.buffers)
+    _require("the list of names in buffers", names, [*tiles, *(name for name in (CONTROL, SCRATCH) if name in names)])
+    shared: list[tuple[int, int, str]] = []
+    for at, buffer in enumerate(program.buffers):
+        where, tile = f"buffers[{at}]", tiles.get(buffer.name)
+        _require(f"{where}.space", buffer.space, "shared" if tile is None else tile.memory)
+        alignment = TMEM_COLUMN_ALIGNMENT if buffer.space == "tmem" else VECTOR_BYTES
+        if isinstance(tile, GmemTile | SmemTile):
+            alignment = tile.alignment
+        _require(f"{where}.alignment", buffer.alignment, alignment)
+        if buffer.space == "tmem":
+            lane, column = divmod(buffer.offset, TMEM_LANE_STRIDE)
+            _within(f"the lane in {where}.offset", lane, (0, TMEM_HALF_QUARTER))
+            _within(f"the column in {where}.offset", column, range(0, TMEM_COLUMNS, alignment))
+            _within(f"{where}.size", buffer.size, range(1, TMEM_COLUMNS - column + 1))
+        elif buffer.space == "shared":
+            capacity = TARGETS[program.target].shared_bytes
+            _within(f"{where}.offset", buffer.offset, range(0, capacity, alignment))
+            _within(f"{where}.size", buffer.size, range(1, capacity - buffer.offset + 1))
+            if isinstance(tile, SmemTile) and tile.byte_offset is not None:
+                _require(f"{where}.offset", buffer.offset, tile.byte_offset)
+            shared.append((buffer.offset, buffer.offset + buffer.size, where))
+        else:
+            _require(f"{where}.offset", buffer.offset, 0)
+        if isinstance(tile, GmemTile | SmemTile):  # tcgen05.cp reads whole rows, so a buffer may be a little larger
+            _within(f"{where}.size", buffer.size, range(tile.nbytes, tile.nbytes + VECTOR_BYTES))
+    for (_, stop, first), (start, _, second) in pairwise(sorted(shared)):
+        if start < stop:
+            raise PLAN_FORMAT.error(f"{second}.offset is {start}, inside {first}, which ends at byte {stop}")
+
+
+def _check_fragments(plan: Plan) -> None:
+    program = plan.program
+    for at, (op, step) in enumerate(zip(plan.operations, plan.steps, strict=True)):
+        written = [tile.name for tile in op.writes if tile.memory == "registers"]
+        _require(f"the list of names in steps[{at}].outputs", _names(step.outputs), written)
+    op = plan.operations[0]
+    needed = [] if program.standalone else [*op.reads, *(tile for tile in op.writes if not is_whole(tile))]
+    inputs = dict.fromkeys(tile.name for tile in needed if tile.memory == "registers" and tile.storage.value is None)
+    _require("the list of names in inputs", _names(program.inputs), list(inputs))
+    outputs = () if program.standalone else plan.steps[0].outputs
+    _require("outputs", *([[each.name, list(each.registers)] for each in side] for side in (program.outputs, outputs)))
+
+
+def _fields(record: Any, where: str) -> Iterator[tuple[str, Any, str]]:
+    """The name, value and place of each field that is set, and of the fields inside it."""
+    for field in attrs.fields(type(record)):
+        value, place = getattr(record, field.name), f"{where}.{field.name}"
+        if value is not None:
+            yield field.name, value, place
+        if _is_record(value):
+            yield from _fields(value, place)
+        elif isinstance(value, tuple) and value and _is_record(value[0]):
+            for at, entry in enumerate(value):
+                yield from _fields(entry, f"{place}[{at}]")
+
+
+def _is_record(value: Any) -> bool:
+    return attrs.has(type(value)) and not isinstance(value, Variable | Binary | Lookup)
+
+
+class _Instructions:
+    """Checks instructions in order, and keeps which registers have been written."""
+
+    def __init__(self, program: Program, domain: Domain) -> None:
+        self._program, self._domain = program, domain
+        self._spaces = {buffer.name: buffer.space for buffer in program.buffers}
+        self._written: set[ir.Register] = set()
+        self._located = not program.standalone
+        for at, binding in enumerate(program.inputs):
+            self._write(binding.registers, f"inputs[{at}].registers")
+
+    def check(self, positions: range) -> None:
+        for at in positions:
+            instruction, where = self._program.instructions[at], f"instructions[{at}]"
+            for field in _fields(instruction, where):
+                self._check_field(*field)
+            self._check_use(instruction, where)
+            self._write(ir.results_of(instruction), f"a result of {where}")
+
+    def check_written(self, registers: Sequence[ir.Register], where: str) -> None:
+        for register in registers:
+            if register not in self._written:
+                raise PLAN_FORMAT.error(f"{where} names register {register}, which nothing has written by then")
+
+    def _write(self, registers: Sequence[ir.Register], where: str) -> None:
+        for register in registers:
+            _within(where, register, _WORDS)
+            if register in self._written:
+                raise PLAN_FORMAT.error(f"{where} names register {register}, which has been written already")
+            self._written.add(register)
+
+    def _check_field(self, name: str, value: Any, where: str) -> None:
+        if isinstance(value, Variable | Binary | Lookup):
+            self._domain.check(value, where)
+        elif isinstance(value, ir.Address):
+            if value.buffer not in self._spaces:
+                raise refusal(f"{where}.buffer", value.buffer, "the name of an entry of buffers")
+            _require(f"{where}.space", value.space, self._spaces[value.buffer])
+            if value.space == "tmem" and not self._located:
+                raise PLAN_FORMAT.error(f"{where} is in TMEM, and no TmemLocate comes before it")
+        elif name in ("results", "sources") and not value:
+            raise refusal(where, value, "a list of at least one register")
+        elif name in _REGISTERS_READ and isinstance(value, int | tuple):
+            self.check_written(value if isinstance(value, tuple) else [value], where)
+        elif name == "cta_group":  # PTX wants one value in a whole kernel
+            _require(where, value, self._program.cta_group)
+        elif name in _ALLOWED:
+            _within(where, value, _ALLOWED[name])
+
+    def _check_use(self, instruction: ir.Instruction, where: str) -> None:
+        """The rules for one kind of instruction that a run of one warpgroup, alone in its block, does not show."""
+        if isinstance(instruction, _OWNING_TMEM) and not self._program.standalone:
+            raise PLAN_FORMAT.error(f"{where} is a {type(instruction).__name__}, which only a whole kernel may have")
+        match instruction:
+            case ir.TmemCopy():
+                _within(f"{where}.shape", instruction.shape, _COPY_SHAPES)
+            case ir.Barrier("cluster") if self._program.cta_group == 1:
+                raise refusal(f"{where}.scope", "cluster", '"warpgroup" where cta_group is 1')
+            case ir.TmemLocate():  # the address would not outlive a branch
+                if not isinstance(instruction.when, int) or not instruction.when:
+                    raise PLAN_FORMAT.error(f"{where}.when must be 1, since every thread needs the TMEM address")
+                self._located = True
+            case ir.TmemFree() if not self._located:
+                raise PLAN_FORMAT.error(f"{where} frees TMEM, and no TmemLocate comes before it")
+            case ir.TmemWait() if "thread" in self._domain.check(instruction.when, f"{where}.when"):
+                warps = self._domain.values(instruction.when, f"{where}.when").reshape(-1, LANES) != 0
+                if (warps.any(axis=1) != warps.all(axis=1)).any():
+                    raise PLAN_FORMAT.error(f"{where}.when splits a warp, and tcgen05.wait is run by whole warps")
