@@ -47,7 +47,10 @@ class InlinePtx(NamedTuple):
 
 
 def pointer_to(address: ops.Address, buffers: Mapping[str, Buffer]) -> tuple[Pointer, int]:
-    """`address` as a pointer, which neighbouring accesses share, and an immediate in bytes. TMEM has no immediates."""
+    """`address` as a pointer, which neighbouring accesses share, and an immediate in bytes. TMEM has no immediates.
+
+    The jumps of a `FarAddress` are in neither, and have yet to be added.
+    """
     space, name, offset = address.space, address.buffer, address.offset
     if buffers[name].size >= _IMMEDIATE_LIMIT:
         return Pointer(space, name, offset, signed=False), 0
@@ -76,6 +79,8 @@ operands=(3, Variable(name='thread')), pure=False)
     text = pure or writer.access(instruction) or writer.tensor(instruction) or writer.control(instruction)
     if text is None:
         raise BAD_ARGUMENT.error(f"{instruction!r} is not an instruction of a plan")
+    if writer.address_setup:
+        text = _block(*writer.address_setup, text)
     return InlinePtx(text, results, tuple(writer.operands), pure is not None)
 
 
@@ -98,6 +103,7 @@ class _Writer:
         self.buffers = buffers
         self.results = [f"${number}" for number in range(results)]
         self.operands: list[Operand] = []
+        self.address_setup: list[str] = []  # statements that must come before the instruction
 
     def operand(self, operand: Operand) -> str:
         self.operands.append(operand)
@@ -110,7 +116,22 @@ class _Writer:
 
     def at(self, address: ops.Address) -> str:
         pointer, immediate = pointer_to(address, self.buffers)
-        return f"[{self.operand(pointer)}+{immediate}]" if immediate else f"[{self.operand(pointer)}]"
+        start = self.operand(pointer)
+        if isinstance(address, ops.FarAddress):
+            start = self.after_jumps(start, address.jumps)
+        return f"[{start}+{immediate}]" if immediate else f"[{start}]"
+
+    def after_jumps(self, pointer: str, jumps: Iterable[ops.Jump]) -> str:
+        """The jumps are summed before the pointer is added, so that ptxas can share that sum between accesses."""
+        self.address_setup += [".reg .b64 far, count;", "mov.b64 far, 0;"]
+        for jump in jumps:
+            widen = "mov.b64" if isinstance(jump.count, int) else "cvt.u64.u32"
+            self.address_setup += [
+                f"{widen} count, {self.index(jump.count)};",
+                f"mad.lo.u64 far, count, {jump.stride}, far;",
+            ]
+        self.address_setup.append(f"add.u64 far, far, {pointer};")
+        return "far"
 
     def vector(self, registers: Iterable[ops.Register]) -> str:
         return _vector(map(self.operand, registers))

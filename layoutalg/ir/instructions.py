@@ -27,6 +27,21 @@ class Address:
 
 
 @attrs.frozen
+class Jump:
+    """`count * stride` bytes, multiplied in 64 bits. Neither is negative, and `count` is the same in every thread."""
+
+    count: Index
+    stride: int
+
+
+@attrs.frozen
+class FarAddress(Address):
+    """A place in a global or multimem buffer of more than 2 GiB: the base, plus every jump, plus `offset`."""
+
+    jumps: tuple[Jump, ...]
+
+
+@attrs.frozen
 class SharedMatrix:
     """A shared-memory descriptor. Its value is `fields | ((address & 0x3FFFF) >> 4)`."""
 
