@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import layoutalg as la
-from layoutalg.backend import COMPILER_MISSING, Capabilities, Compiled, assemble, nvidia_tool, program_for, run_compiler
+from layoutalg.backend import (
+    COMPILER_MISSING,
+    Capabilities,
+    Compiled,
+    assemble,
+    check_collectives,
+    nvidia_tool,
+    program_for,
+    run_compiler,
+)
 from layoutalg.hardware import TARGETS, target_of
 from layoutalg_cuda.function import function_text
 from layoutalg_cuda.names import function_name
@@ -35,6 +44,7 @@ class CudaBackend:
         program = program_for(self, what, standalone=True, target=target, scratch_bytes=scratch_bytes)
         source = _text(program, what, name)
         ptx = compile_source(source, program.target)
+        check_collectives(program, ptx)
         return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.backend import Capabilities, Compiled, program_for
+from layoutalg.backend import Capabilities, Compiled, check_collectives, program_for
 from layoutalg.hardware import TARGETS, target_of
 from layoutalg.ir import Program
 from layoutalg_mosaic import _jax
@@ -17,12 +17,15 @@ from layoutalg_mosaic.compiler import compile_bytecode, require_compiler
 from layoutalg_mosaic.operands import GLOBAL, WARPGROUP, constant, inline_asm, integer
 from layoutalg_mosaic.translation import translate_program
 
+# Mosaic declares one byte of static shared memory, aligned to 16, which counts against the CTA's limit.
+_STATIC_SHARED_BYTES = 16
+
 
 class MosaicBackend:
     """Translates plans to MLIR in the NVVM dialect, and compiles them with the Mosaic GPU compiler."""
 
     name = "mosaic"
-    capabilities = Capabilities(targets=TARGETS)
+    capabilities = Capabilities(targets=TARGETS, reserved_shared_bytes=_STATIC_SHARED_BYTES)
 
     def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
         """Verified MLIR: a Mosaic GPU module for a Kernel, and otherwise a function. It needs no compiler.
@@ -45,6 +48,7 @@ class MosaicBackend:
             kernel, module = build_kernel(program, shapes, ())
             source, bytecode = str(module), _jax.lower_for_cuda(kernel, *shapes)
         ptx = compile_bytecode(bytecode, program.target, range(len(shapes)))
+        check_collectives(program, ptx)
         return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ import numpy as np
 
 from layoutalg.backend import Operand, Pointer, pointer_to
 from layoutalg.ir import Address, Binary, Index, Program, SharedMatrix, translate
-from layoutalg_mosaic._jax import Value, arith, gpu, ir, llvm, nvvm
+from layoutalg_mosaic._jax import Value, arith, convergent_asm, enclosing_module, gpu, ir, llvm, nvvm
 
 GLOBAL, SHARED, TMEM = 1, 3, 6  # NVVM's address spaces
 WARPGROUP = 128
 
+_COLLECTIVE = re.compile(r"\.(?:aligned|sync)\b|\bbar(?:rier)?\.")
 _NATIVE = {"+": arith.addi, "&": arith.andi, "^": arith.xori, ">>": arith.shrui}
 _BY_POWER_OF_TWO = {"/": arith.divui, "%": arith.remui}
 _OPAQUE = {"*": "mul.lo.u32", "<<": "shl.b32", "/": "div.u32", "%": "rem.u32"}
@@ -40,7 +42,9 @@ def inline_asm(text: str, operands: Sequence[Value], results: int = 0, pure: boo
     else:
         result_type = llvm.StructType.get_literal([word] * results)
     spelt = ",".join(constraints if pure else [*constraints, "~{memory}"])
-    result = llvm.inline_asm(result_type, operands, text, spelt, has_side_effects=not pure)
+    # LLVM does not read the text. Unless told, it may copy a collective instruction into both arms of a branch.
+    emit = convergent_asm if _COLLECTIVE.search(text) else llvm.inline_asm
+    result = emit(result_type, operands, text, spelt, has_side_effects=not pure)
     return fields_of(result, results)
 
 
@@ -172,9 +176,7 @@ def _lookup(table: tuple[int, ...], position: Value) -> Value:
     """Reads a table in global memory, where threads that want different entries are served at once."""
     entries = np.array(table, np.uint32).view(np.int32)
     name = f"layoutalg_table_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}"
-    module = ir.InsertionPoint.current.block.owner.operation
-    while module.name != "builtin.module":
-        module = module.parent
+    module = enclosing_module()
     if name not in ir.SymbolTable(module):
         with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
             llvm.GlobalOp(

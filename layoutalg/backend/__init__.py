@@ -1,5 +1,6 @@
 """What a backend is, how one is found, and the parts that every backend needs, errors among them."""
 
+from layoutalg.backend.collectives import check_collectives
 from layoutalg.backend.discovery import backend_names, get_backend
 from layoutalg.backend.protocol import Backend, Capabilities, Compiled, program_for
 from layoutalg.backend.ptx import InlinePtx, Operand, Pointer, inline_ptx, pointer_to
@@ -30,6 +31,7 @@ __all__ = [
     "Pointer",
     "assemble",
     "backend_names",
+    "check_collectives",
     "flag",
     "get_backend",
     "inline_ptx",

@@ -9,7 +9,9 @@ import attrs
 import layoutalg as la
 from layoutalg.backend.toolkit import Assembled, assemble
 from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED
+from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware import target_of
 from layoutalg.ir.program import Program
 
 
@@ -23,6 +25,8 @@ def _names(values: Any) -> frozenset[str] | None:
 class Capabilities:
     """What a backend can translate. `opcodes` are as in `Plan.counts`. `None` means all there are.
 
+    `reserved_shared_bytes` is the shared memory that the backend adds to each kernel, which a plan cannot have.
+
     >>> Capabilities(targets=["sm_90a"]).lacks(Program((), target="sm_100a"))
     ('target sm_100a',)
     """
@@ -30,6 +34,7 @@ class Capabilities:
     targets: frozenset[str] | None = attrs.field(default=None, converter=_names)
     opcodes: frozenset[str] | None = attrs.field(default=None, converter=_names)
     max_cta_group: int = 2
+    reserved_shared_bytes: int = attrs.field(default=0, kw_only=True)
 
     def lacks(self, program: Program) -> tuple[str, ...]:
         """What `program` needs and the backend does not have."""
@@ -94,12 +99,30 @@ def program_for(
 
     With `standalone`, it is a whole kernel: a bare operation, or the plan of one, is first wrapped in a Kernel.
     """
-    program = what if isinstance(what, Program) else _plan(what, standalone, target, scratch_bytes).program
+    if isinstance(what, Program):
+        program = what
+    else:
+        plan = _plan(what, standalone, target, scratch_bytes)
+        if 0 < (excess := _excess_shared_bytes(backend, plan.program)) <= plan.scratch_bytes:
+            plan = _plan(plan, standalone, None, plan.scratch_bytes - excess)
+        program = plan.program
     if standalone and not program.standalone:
         raise BAD_ARGUMENT.error("only a standalone Program can be compiled; pass the operation or its plan")
     if missing := backend.capabilities.lacks(program):
         raise BACKEND_UNSUPPORTED.error(f"the {backend.name!r} backend does not support {', '.join(missing)}")
+    if (excess := _excess_shared_bytes(backend, program)) > 0:
+        raise SMEM_CAPACITY.error(
+            f"{program.shared_bytes} bytes are needed, and {program.target} has {program.shared_bytes - excess} "
+            f"once the {backend.name!r} backend has taken {backend.capabilities.reserved_shared_bytes} for itself"
+        )
     return program
+
+
+def _excess_shared_bytes(backend: Backend, program: Program) -> int:
+    """By how much a kernel would be too large to launch. A function's memory is its caller's."""
+    if not program.standalone:
+        return 0
+    return program.shared_bytes + backend.capabilities.reserved_shared_bytes - target_of(program.target).shared_bytes
 
 
 def _plan(what: Any, standalone: bool, target: str | None, scratch_bytes: int | None) -> Any:

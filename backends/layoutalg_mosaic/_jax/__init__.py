@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import logging
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -81,6 +82,28 @@ def tmem_word_is_scalar() -> bool:
         return bool(module.operation.verify())
     except ir.MLIRError:
         return False
+
+
+def enclosing_module() -> Any:
+    """The module that holds the insertion point."""
+    operation = ir.InsertionPoint.current.block.owner.operation
+    while operation.name != "builtin.module":
+        operation = operation.parent
+    return operation
+
+
+def convergent_asm(*arguments: Any, **options: Any) -> Value:
+    """As `llvm.inline_asm`, for an instruction that LLVM must not copy or move into a branch."""
+    if "convergent" in inspect.signature(llvm.inline_asm).parameters:
+        return llvm.inline_asm(*arguments, convergent=True, **options)
+    # JAX 0.10 cannot mark inline PTX. But LLVM copies no block that has a convergent call, and this one emits nothing.
+    module, marker = enclosing_module(), "llvm.sideeffect"
+    if marker not in ir.SymbolTable(module):
+        with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+            llvm.LLVMFuncOp(marker, ir.TypeAttr.get(ir.Type.parse("!llvm.func<void ()>")))
+    result = llvm.inline_asm(*arguments, **options)
+    llvm.CallOp(None, [], [], [], callee=marker, convergent=True)
+    return result
 
 
 def lower_for_cuda(function: Any, *shapes: Any) -> bytes:

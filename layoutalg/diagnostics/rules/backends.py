@@ -18,6 +18,13 @@ COMPILER_FAILED = Rule(
     failing='la.backend.assemble(".version 9.0 .target sm_100a nonsense")',
     passing='la.backend.assemble(".version 9.0 .target sm_100a .address_size 64 .entry k() { ret; }")',
 )
+COLLECTIVE_MISMATCH = Rule(
+    "collective-mismatch",
+    "hardware",
+    "the threads of a warp must all reach the same collective instruction, so a compiler may neither copy nor drop one",
+    failing='la.backend.check_collectives(la.ir.Program((la.ir.Barrier(),)), "@p bar.sync 1; @!p bar.sync 1;")',
+    passing='la.backend.check_collectives(la.ir.Program((la.ir.Barrier(),)), "bar.sync 1;")',
+)
 BACKEND_UNKNOWN = Rule(
     "backend-unknown",
     "layoutalg",
