@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import layoutalg.tiles  # noqa: F401  (else collecting its doctests imports each module a second time)
 
-if os.environ.get("LAYOUTALG_GPU") != "1":
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 LONG = os.environ.get("LAYOUTALG_LONG") == "1"
 

@@ -81,14 +81,14 @@ def test_cuda_refuses_ptx_that_has_lost_a_barrier(monkeypatch):
         la.get_backend("cuda").compile(program_of(ir.Barrier()))
 
 
-def during_an_mma(before, during, after, inputs, backend):
+def during_an_mma(before, during, inputs, backend):
     """Runs `during` between an MMA and its commit, and checks the product."""
     a, b = numbers((128, 16), np.float16, limit=4), numbers((16, 16), np.float16, 1, limit=4)
     left, right = (la.SmemTile(x.shape, "f16", (8, 16), 32, name=name) for name, x in (("left", a), ("right", b)))
     d = la.TmemTile((128, 16), "f32", name="d")
     loads = la.Copy(la.GmemTile(a.shape, "f16", name="a"), left), la.Copy(la.GmemTile(b.shape, "f16", name="b"), right)
     mma, store = la.Mma(d, left, right.T, accumulate=False), la.Copy(d, la.GmemTile(d.shape, "f32", name="product"))
-    kernel = la.Kernel([*loads, before, mma, during, *after, store])
+    kernel = la.Kernel([*before, *loads, mma, *during, store])
     results = compiled(kernel, {"a": a, "b": b, **inputs}, backend, target="sm_103a")
     assert_array_equal(results["product"], a.astype(np.float32) @ b.T.astype(np.float32))
     return results
@@ -102,8 +102,9 @@ def test_a_short_movmatrix_conversion_during_an_mma(backend):
     blocks = la.Tiled(((64, 8), (16, 8), (8, 8), (2, 8), (2, 1)), warp_dims=(-10,), lane_dims=(-3, -6), vector_dim=-2)
     held, turned = la.Fragment(x.shape, "f16", "WGMMA", name="held"), la.Fragment(x.shape, "f16", blocks, name="turned")
     assert la.plan(la.Copy(held, turned)).counts() == {"movmatrix": 2}
-    after = [la.Copy(turned, out)]
-    results = during_an_mma(la.Copy(source, held), la.Copy(held, turned), after, {"x": x}, backend)
+    back = held.replace(name="back")
+    during = [la.Copy(held, turned), la.Copy(turned, back), la.Copy(back, out)]
+    results = during_an_mma([la.Copy(source, held)], during, {"x": x}, backend)
     assert_array_equal(results["out"], x)
 
 
@@ -114,9 +115,10 @@ def test_a_reducing_load_during_an_mma(backend, dtype):
     x = numbers((128, 4), dtype)
     tile, held = la.TmemTile(x.shape, dtype, name="tile"), la.Fragment(x.shape, dtype, "TMEM_NATIVE", name="held")
     rows = la.Fragment((128,), dtype, la.Strided(1), name="rows")
-    before = la.Copy(la.GmemTile(x.shape, dtype, name="x"), tile)
-    after = [la.Copy(rows, la.GmemTile((128,), dtype, name="out"))]
-    results = during_an_mma(before, la.ReduceLoad(tile, held, rows, "max"), after, {"x": x}, backend)
+    # Reading the tile once puts the wait for its store before the MMA, so that nothing else is in between.
+    before = [la.Copy(la.GmemTile(x.shape, dtype, name="x"), tile), la.Copy(tile, held.replace(name="early"))]
+    during = [la.ReduceLoad(tile, held, rows, "max"), la.Copy(rows, la.GmemTile((128,), dtype, name="out"))]
+    results = during_an_mma(before, during, {"x": x}, backend)
     assert_array_equal(results["out"], x.max(axis=1))
 
 

@@ -1,4 +1,7 @@
-"""Conversions and memory copies on a real Hopper or Blackwell GPU, through jax.jit."""
+"""Conversions and memory copies on a real Hopper or Blackwell GPU, through jax.jit.
+
+Run them with `python -m pytest tests/gpu`.
+"""
 
 import itertools
 
@@ -15,16 +18,6 @@ pytestmark = pytest.mark.gpu
 SHAPE = (128, 128)
 LAYOUTS = ("WGMMA", "WGMMA_8BIT", "WGMMA_TRANSPOSED", "TCGEN05", "TMEM_NATIVE", la.Strided(4))
 DTYPES = (np.int8, np.float16, np.float32)
-
-
-@pytest.fixture(autouse=True)
-def major():
-    """The major compute capability of the device."""
-    device = jax.local_devices()[0]
-    capability = getattr(device, "compute_capability", "")
-    if not capability[:1].isdigit() or float(capability) < 9:
-        pytest.skip(f"needs a Hopper or Blackwell GPU, and JAX's device is {device.device_kind!r}")
-    return int(float(capability))
 
 
 def on_device(op, arrays, **options):
@@ -71,8 +64,8 @@ def test_a_replicated_fragment_is_reduced_once(dtype, reduce):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_tensor_memory(major, layout):
-    if major not in (10, 11):
+def test_tensor_memory(layout):
+    if int(float(jax.local_devices()[0].compute_capability)) not in (10, 11):
         pytest.skip("this GPU has no tensor memory")
     writer, reader = (la.Fragment(SHAPE, "f32", one) for one in (layout, "TCGEN05"))
     assert_array_equal(*through(writer, la.TmemTile(SHAPE, "f32"), reader))
