@@ -28,7 +28,7 @@ class CudaBackend:
     """Translates plans to CUDA C++ that needs no header, and compiles it with nvcc."""
 
     name = "cuda"
-    capabilities = Capabilities(targets=TARGETS)
+    capabilities = Capabilities(targets=TARGETS, far_addresses=True)
 
     def source(
         self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None, name: str | None = None

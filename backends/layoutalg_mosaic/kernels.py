@@ -25,7 +25,7 @@ class MosaicBackend:
     """Translates plans to MLIR in the NVVM dialect, and compiles them with the Mosaic GPU compiler."""
 
     name = "mosaic"
-    capabilities = Capabilities(targets=TARGETS, reserved_shared_bytes=_STATIC_SHARED_BYTES)
+    capabilities = Capabilities(targets=TARGETS, far_addresses=True, reserved_shared_bytes=_STATIC_SHARED_BYTES)
 
     def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
         """Verified MLIR: a Mosaic GPU module for a Kernel, and otherwise a function. It needs no compiler.

@@ -12,6 +12,7 @@ from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED
 from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware import target_of
+from layoutalg.ir.instructions import FarAddress
 from layoutalg.ir.program import Program
 
 
@@ -26,6 +27,7 @@ class Capabilities:
     """What a backend can translate. `opcodes` are as in `Plan.counts`. `None` means all there are.
 
     `reserved_shared_bytes` is the shared memory that the backend adds to each kernel, which a plan cannot have.
+    With `far_addresses` it takes a `FarAddress`, as `inline_ptx` does.
 
     >>> Capabilities(targets=["sm_90a"]).lacks(Program((), target="sm_100a"))
     ('target sm_100a',)
@@ -35,6 +37,7 @@ class Capabilities:
     opcodes: frozenset[str] | None = attrs.field(default=None, converter=_names)
     max_cta_group: int = 2
     reserved_shared_bytes: int = attrs.field(default=0, kw_only=True)
+    far_addresses: bool = attrs.field(default=False, kw_only=True)
 
     def lacks(self, program: Program) -> tuple[str, ...]:
         """What `program` needs and the backend does not have."""
@@ -43,6 +46,9 @@ class Capabilities:
             missing.append(f"target {program.target}")
         if program.cta_group > self.max_cta_group:
             missing.append(f"cta_group={program.cta_group}")
+        addresses = (getattr(instruction, "address", None) for instruction in program.instructions)
+        if not self.far_addresses and any(isinstance(address, FarAddress) for address in addresses):
+            missing.append("buffers of more than 2 GiB")
         if self.opcodes is not None:
             missing += sorted({instruction.opcode for instruction in program.instructions} - self.opcodes)
         return tuple(missing)
