@@ -8,6 +8,7 @@ about, so memory that is only read, or is read only behind a barrier, costs next
 from __future__ import annotations
 
 import mmap
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,12 +20,15 @@ from layoutalg.sim.values import Array, Bits
 SEVERAL = 0xFFFFFFFF  # in place of a stamp's thread
 MOST_STAMPS = 4_194_301  # a prime, so that the strides of a larger buffer spread evenly
 HUGE_PAGE = 1 << 21
+_MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13; without it a mapping must fit in memory
 
 
 def untouched(count: int, dtype: Any) -> Array:
     """Zeros that take no time and no memory until they are used. NumPy would back large ones with huge pages."""
     size = count * np.dtype(dtype).itemsize
-    return np.zeros(count, dtype) if size < HUGE_PAGE else np.frombuffer(mmap.mmap(-1, size), dtype)
+    if size < HUGE_PAGE or sys.platform != "linux":
+        return np.zeros(count, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_SHARED | _MAP_NORESERVE), dtype)
 
 
 class Access(NamedTuple):

@@ -11,6 +11,7 @@ from layoutalg.diagnostics.rules import hazards
 from layoutalg.sim.clocks import ASYNC, PLAIN, PROXY
 from layoutalg.sim.history import Access, Conflict, History, untouched
 from layoutalg.sim.machine import Machine
+from layoutalg.sim.pages import Pages
 from layoutalg.sim.values import Array, Bits, Origins, is_full
 
 # "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
@@ -48,6 +49,7 @@ class Memory:
         self.data = untouched(self.stride * ctas, np.uint8)
         self.defined = untouched(self.stride * ctas, np.uint8)
         self.regions: list[Region] = []  # only to name addresses
+        self.pages: Pages | None = None  # if addresses have been packed; only to name them
         self.histories: dict[Sort, History] = {}
         self.undefined_stores: list[tuple[Array, int, Origins]] = []
         self.published: dict[int, tuple[int, Array]] = {}  # by releasing writes: the cluster's base, and what it knew
@@ -58,6 +60,11 @@ class Memory:
 
     def name_address(self, address: int) -> str:
         cta, offset = divmod(int(address), self.stride)
+        if self.pages:
+            original = self.pages.original(offset)
+            return (
+                f"a byte of {self.name} that no view holds" if original is None else f"byte {original} of {self.name}"
+            )
         text = f"byte {offset} of {self.name}" + (
             f" in CTA {cta}" if self.space == "shared" and len(self.data) > self.stride else ""
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from layoutalg.diagnostics import LayoutError, Rule
 from layoutalg.diagnostics.rules import hazards
+from layoutalg.diagnostics.rules.scales import SCALES_VALUE
 from layoutalg.hardware.bits import from_raw
 from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.sim.matrices import ATOMS_32B, UNIT, SharedOperand, claim_matrix, illegal
@@ -105,8 +106,6 @@ def scale_fields(rows: int, folded: bool, first: int, count: int) -> Fields:
 def _numbers(raw: Array, dtype: str) -> Array:
     if dtype == "tf32":
         raw = raw & np.uint32(0xFFFFE000)
-    elif dtype == "ue4m3":
-        raw = raw & 0x7F
     return from_raw(raw, DTYPES[dtype]).astype(np.float64)
 
 
@@ -289,7 +288,16 @@ class _Issue:
 
     def _numbers_from_tmem(self, name: str, cta: int, operand: TmemOperand, fields: Fields, dtype: str) -> Fetch:
         fetch = self._from_tmem(name, cta, operand, fields, DTYPES[dtype].bits)
-        return lambda: _numbers(fetch(), dtype)
+
+        def numbers() -> Array:
+            raw = fetch()
+            if dtype == "ue4m3" and (signed := raw >= 0x80).any():
+                cell = self.tmem.name_cell(self._cells(cta, operand, fields)[0][signed][0])
+                message = f"{name} hold {raw[signed][0]:#x} in {cell}, which has the sign bit that ue4m3 lacks"
+                raise self._error(SCALES_VALUE, message)
+            return _numbers(raw, dtype)
+
+        return numbers
 
     def _scales(self, name: str, cta: int, operand: TmemOperand, rows: int, folded: bool, first: int) -> Fetch:
         assert self.form.scale is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,60 @@ from layoutalg.diagnostics import LayoutError
 from layoutalg.hardware.bits import raw_dtype, read_bits, write_bits
 from layoutalg.hardware.memory import THREADS, TMEM_COLUMNS, TMEM_LANE_STRIDE, WORD_BITS
 from layoutalg.ir.naming import name_of
+from layoutalg.sim.pages import Pages
+from layoutalg.sim.places import bit_addresses, held_elements
 from layoutalg.sim.programs import ProgramRun
-from layoutalg.tiles import GmemTile, Tile, tables
+from layoutalg.tiles import GmemTile, Tile
+from layoutalg.tiles.tile import is_whole
 
 Array = NDArray[Any]
 DEVICES = 2  # behind a multimem pointer, unless the caller says otherwise
+_DENSE_BYTES = 16  # for each element: a buffer with more is mostly gaps
+_LANE_BITS = TMEM_COLUMNS * WORD_BITS
+
+
+def cut(array: Array, view: Tile) -> Array:
+    """The part of an array of the parent's shape that `view` is."""
+    return array[tuple(slice(*ends) for ends in view.box)].transpose([span.axis for span in view.spans])
+
+
+class Places:
+    """The bit addresses of views, kept from one run to the next.
+
+    A global buffer that `tiles` cover only in part, or that is mostly gaps, gets `pages` for its views alone.
+    """
+
+    def __init__(self, tiles: Iterable[Tile]) -> None:
+        self.pages: dict[str, Pages] = {}
+        self.held: dict[Tile, Array] = {}
+        self._tables: dict[Tile, Array] = {}
+        views: dict[str, dict[GmemTile, None]] = {}
+        for tile in (tile for tile in tiles if isinstance(tile, GmemTile)):
+            views.setdefault(name_of(tile), {})[tile] = None
+        for name, used in views.items():
+            if not any(is_whole(view) and view.nbytes <= _DENSE_BYTES * view.size for view in used):
+                tables = {view: bit_addresses(view) for view in used}
+                spill = (0, 5) if next(iter(used)).storage.element.bits == 6 else (0,)  # it may lie in two bytes
+                pages = self.pages[name] = Pages(bits + end >> 3 for bits in tables.values() for end in spill)
+                self._tables |= {view: pages.packed(bits >> 3) << 3 | bits & 7 for view, bits in tables.items()}
+
+    def of(self, tile: Tile) -> Array:
+        """An array [copy, *coordinates]. In TMEM, lanes follow one another with no gap."""
+        if (places := self._tables.get(tile)) is None:
+            places = bit_addresses(tile)
+            if tile.memory == "tmem":
+                lanes, within = np.divmod(places, TMEM_LANE_STRIDE)
+                places = lanes * _LANE_BITS + within
+            self._tables[tile] = places
+        return places
 
 
 class Probes:
     """Values are raw bits, in arrays of a view's shape. `registers` says where each fragment now is."""
 
-    def __init__(self, run: ProgramRun, devices: int) -> None:
-        self.run, self.devices = run, devices
+    def __init__(self, run: ProgramRun, devices: int, places: Places) -> None:
+        self.run, self.devices, self._places = run, devices, places
         self.registers = {binding.name: binding.registers for binding in run.program.inputs}
-        self._tables: dict[Tile, Array] = {}
 
     def write(self, tile: Tile, raw: Array, device: int | None = None) -> None:
         """Sets every copy of each element."""
@@ -34,7 +74,8 @@ class Probes:
             return
         bits = tile.storage.element.bits
         ones = np.full((), (1 << bits) - 1, raw.dtype)
-        for part, on_device, data, defined, places in self._memories(tile):
+        places = self._addresses(tile)
+        for part, on_device, data, defined in self.memories(tile):
             if device in (None, on_device):
                 if tile.memory == "tmem" and tile.storage.padded:
                     data[places >> 3], defined[places >> 3] = 0, 0xFF
@@ -47,9 +88,29 @@ class Probes:
         if tile.memory == "registers":
             yield from self._read_fragment(tile)
             return
-        for part, device, data, defined, places in self._memories(tile):
+        places = self._addresses(tile)
+        for part, device, data, defined in self.memories(tile):
             for copy in places:
                 yield part, read_bits(data, copy, bits), read_bits(defined, copy, bits) == (1 << bits) - 1, device
+
+    def undefine(self, tile: Tile) -> None:
+        places, element = self._addresses(tile), tile.storage.element
+        for *_, defined in self.memories(tile):
+            write_bits(defined, places, element.bits, np.zeros((), raw_dtype(element)))
+
+    def mask(self, tile: Tile) -> Array:
+        """The bytes of the tile's memory, with the bits of its elements set."""
+        element, mask = tile.storage.element, np.zeros_like(next(self.memories(tile))[2])
+        write_bits(mask, self._addresses(tile), element.bits, np.full((), (1 << element.bits) - 1, raw_dtype(element)))
+        return mask
+
+    def has_address(self, tile: Tile) -> bool:
+        """A kernel's TMEM has none until it is allocated."""
+        try:
+            self._addresses(tile)
+        except LayoutError:
+            return False
+        return True
 
     def _parts(self, tile: Tile) -> list[Any]:
         """The part of the view that each CTA holds."""
@@ -58,23 +119,23 @@ class Probes:
         middle = tile.shape[tile.cta_split] // 2
         return [(*[slice(None)] * tile.cta_split, slice(start, start + middle)) for start in (0, middle)]
 
-    def _memories(self, tile: Tile) -> Iterator[tuple[Any, int, Array, Array, Array]]:
-        name = name_of(tile)
-        if (places := self._tables.get(tile)) is None:
-            places = tables.bit_addresses(tile)
-            if tile.memory == "tmem":
-                lanes, within = np.divmod(places + self.run.tmem_base(name) * WORD_BITS, TMEM_LANE_STRIDE)
-                places = lanes * TMEM_COLUMNS * WORD_BITS + within
-            self._tables[tile] = places
+    def _addresses(self, tile: Tile) -> Array:
+        if tile.memory != "tmem":
+            return self._places.of(tile)
+        lane, column = divmod(self.run.tmem_base(name_of(tile)), 1 << 16)
+        return self._places.of(tile) + (lane * _LANE_BITS + column * WORD_BITS)
+
+    def memories(self, tile: Tile) -> Iterator[tuple[Any, int, Array, Array]]:
+        """For each CTA and device: its part of the view, the device, the buffer's bytes and their defined bits."""
         for cta, part in enumerate(self._parts(tile)):
             for device in range(self.devices if tile.memory == "multimem" else 1):
-                data, defined = self.run.memory(name, cta, device)
-                yield part, device, data.reshape(-1), defined.reshape(-1), places
+                data, defined = self.run.memory(name_of(tile), cta, device)
+                yield part, device, data.reshape(-1), defined.reshape(-1)
 
     def _held(self, tile: Tile) -> Array:
         """For each thread of each CTA and each slot, the row-major number in the view of its element, or -1."""
-        if (held := self._tables.get(tile)) is None:
-            local = np.zeros((THREADS, 1), np.int64) if tile.storage.splat else tables.held_elements(tile)
+        if (held := self._places.held.get(tile)) is None:
+            local = np.zeros((THREADS, 1), np.int64) if tile.storage.splat else held_elements(tile)
             if tile.cta_split is None:
                 held = np.tile(local, (self.run.program.cta_group, 1))
             else:
@@ -82,7 +143,7 @@ class Probes:
                 held = np.concatenate(
                     [np.where(local < 0, -1, numbers[part].reshape(-1)[local]) for part in self._parts(tile)]
                 )
-            self._tables[tile] = held
+            self._places.held[tile] = held
         return held
 
     def _write_fragment(self, tile: Tile, raw: Array) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import numpy as np
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import MALFORMED_PROGRAM, MISALIGNED
 from layoutalg.ir.index import WORD_MASK, Binary, Index, evaluate
-from layoutalg.ir.instructions import Address, SharedMatrix
+from layoutalg.ir.instructions import Address, FarAddress, SharedMatrix
 from layoutalg.ir.program import Buffer, Program
 from layoutalg.sim.cluster import Cluster
 from layoutalg.sim.matrices import SharedOperand
 from layoutalg.sim.memory import Memory, Region, locate
+from layoutalg.sim.pages import Pages
 from layoutalg.sim.tmem import Tmem, TmemOperand
 from layoutalg.sim.tmem_order import COLUMNS
 from layoutalg.sim.values import Array, Bits, join, split
@@ -22,13 +23,33 @@ from layoutalg.sim.warps import BytePicker
 
 WARPGROUP = 128
 UNLOCATED = -1
+_NO_VALUE = (KeyError, IndexError, ArithmeticError, AttributeError, TypeError, RecursionError)
 MOST_GLOBAL_BYTES = 1 << 40
+
+
+def values_at_rest(program: Program, indices: Iterable[Index]) -> list[Array]:
+    """Each expression's value in each thread, with all run-time starts at 0."""
+    cta, thread = np.divmod(np.arange(WARPGROUP * program.cta_group), WARPGROUP)
+    variables, done = {**dict.fromkeys(program.variables, 0), "thread": thread, "cta": cta}, dict[Index, Any]()
+    try:
+        with np.errstate(divide="raise", over="ignore"):
+            return [evaluate(index, variables, done) + np.zeros_like(thread) for index in indices]
+    except _NO_VALUE as error:
+        raise MALFORMED_PROGRAM.error(f"an index expression has no value ({type(error).__name__}: {error})") from None
+
+
+def offsets_at_rest(program: Program, address: Address, when: Index) -> tuple[Array, Array]:
+    """Each thread's offset into the buffer with all run-time starts at 0, and whether it uses it."""
+    jumps = address.jumps if isinstance(address, FarAddress) else ()
+    active, offsets, *counts = values_at_rest(program, [when, address.offset, *(jump.count for jump in jumps)])
+    return offsets + sum(count * jump.stride for count, jump in zip(counts, jumps, strict=True)), active != 0
 
 
 class Buffers:
     """Where each buffer of a program lies. `allocation` is the TMEM address that each thread has read."""
 
-    def __init__(self, program: Program, cluster: Cluster, devices: int) -> None:
+    def __init__(self, program: Program, cluster: Cluster, devices: int, pages: Mapping[str, Pages]) -> None:
+        self.pages = pages
         self.declared: dict[str, Buffer] = {}
         self.regions: dict[str, Region] = {}
         self.memories: dict[str, list[Memory]] = {}
@@ -43,7 +64,10 @@ class Buffers:
                 cluster.shared.regions.append(region)
             elif buffer.space != "tmem":
                 copies = devices if buffer.space == "multimem" else 1
-                self.memories[buffer.name] = [Memory(region.name, buffer.size, "global") for _ in range(copies)]
+                size = pages[buffer.name].size if buffer.name in pages else buffer.size
+                self.memories[buffer.name] = [Memory(region.name, size, "global") for _ in range(copies)]
+                for memory in self.memories[buffer.name]:
+                    memory.pages = pages.get(buffer.name)
             elif not program.standalone:
                 for cta in range(program.cta_group):
                     cluster.tmem.usable[cta] |= (1 << buffer.size) - 1 << (buffer.offset & 0xFFFF)
@@ -107,7 +131,7 @@ class Threads:
             try:
                 with np.errstate(divide="raise", over="ignore"):
                     value = evaluate(index, self._variables, self._evaluated)
-            except (KeyError, IndexError, ArithmeticError, AttributeError, TypeError, RecursionError) as error:
+            except _NO_VALUE as error:
                 raise self.malformed(f"an index expression has no value ({type(error).__name__}: {error})") from None
         if not isinstance(value, np.ndarray) or not value.ndim:
             return np.full(len(self.active), int(value) & WORD_MASK)
@@ -164,14 +188,28 @@ class Threads:
             raise self.malformed(f"the program has no buffer {address.buffer!r} in {address.space} memory")
         if address.space not in spaces:
             raise self.malformed(f"it needs an address in {' or '.join(spaces)} memory, not in {address.space}")
+        if isinstance(address, FarAddress) and address.space not in ("global", "multimem"):
+            raise self.malformed(f"an address in {address.space} memory has no jumps")
         return buffer
+
+    def _offsets(self, address: Address) -> Array:
+        offsets = self.index(address.offset)
+        for jump in address.jumps if isinstance(address, FarAddress) else ():
+            counts = self.index(jump.count)
+            distance = int(counts[0]) * jump.stride
+            if (counts != counts[0]).any() or jump.stride < 0 or distance > MOST_GLOBAL_BYTES:
+                raise self.malformed("a jump must be the same in every thread, go forwards, and stay within memory")
+            offsets = offsets + distance
+        return offsets
 
     def locate(
         self, address: Address, size: int, spaces: Sequence[str], lanes: Array | slice = slice(None)
     ) -> tuple[list[Memory], Array]:
         """The memories behind an address, and where in them the active threads' accesses start."""
         name, threads = self._buffer(address, spaces).name, self.active[lanes]
-        starts = locate(self.machine, self.buffers.regions[name], threads, self.index(address.offset)[lanes], size)
+        starts = locate(self.machine, self.buffers.regions[name], threads, self._offsets(address)[lanes], size)
+        if name in self.buffers.pages:
+            starts = self.buffers.pages[name].packed(starts)
         if address.space == "shared" and self.machine.ctas > 1:
             starts = starts + threads // WARPGROUP * self.cluster.shared.stride
         return self.buffers.memories[name], starts

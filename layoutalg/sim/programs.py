@@ -18,6 +18,7 @@ from layoutalg.ir.program import Buffer, Program
 from layoutalg.sim.clocks import WARP
 from layoutalg.sim.cluster import MOST_SHARED_BYTES, Cluster
 from layoutalg.sim.machine import Machine, Options
+from layoutalg.sim.pages import Pages
 from layoutalg.sim.program_steps import STEPS
 from layoutalg.sim.program_threads import UNLOCATED, WARPGROUP, Buffers, Threads
 from layoutalg.sim.tmem import LANES
@@ -34,6 +35,7 @@ class ProgramRun:
     All threads run in step, and asynchronous work happens at once. With a `schedule`, a seed, warps run in a random
     order and asynchronous work happens as late as it may. `hazards=False` silences the reports of races, of missing
     waits and fences, and of undefined bits, so that their effects can be seen. A multimem buffer has `devices` copies.
+    Of a global buffer that has `pages`, only those exist, and `memory` gives them packed together.
 
     >>> from layoutalg.ir.instructions import Constant
     >>> run = ProgramRun(Program((Constant(0, 7),)))
@@ -49,6 +51,8 @@ class ProgramRun:
         devices: int = 2,
         schedule: int | None = None,
         hazards: bool = True,
+        *,
+        pages: Mapping[str, Pages] | None = None,
     ) -> None:
         if program.cta_group not in (1, 2):
             raise MALFORMED_PROGRAM.error(f"a program's cta_group is 1 or 2, not {program.cta_group!r}")
@@ -64,7 +68,7 @@ class ProgramRun:
         describe = functools.partial(_describe, program.instructions)
         self._machine = Machine(options, program.cta_group, WARPGROUP, describe)
         self._cluster = Cluster(self._machine, max(program.shared_bytes, 0))
-        self._buffers = Buffers(program, self._cluster, integer(devices, "devices", 1))
+        self._buffers = Buffers(program, self._cluster, integer(devices, "devices", 1), pages or {})
         self._all = Threads(self._cluster, self._buffers, np.arange(WARPGROUP * program.cta_group), self._variables)
 
     @property
@@ -155,7 +159,9 @@ class ProgramRun:
         if not 0 <= device < len(memories):
             raise BAD_ARGUMENT.error(f"{name!r} has no copy on device {device}")
         memory = memories[device]
-        start = cta * memory.stride + buffer.offset if buffer.space == "shared" else 0
+        if buffer.space != "shared":
+            return memory.data[: memory.size], memory.defined[: memory.size]
+        start = cta * memory.stride + buffer.offset
         return memory.data[start : start + buffer.size], memory.defined[start : start + buffer.size]
 
     def tmem_base(self, name: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype
 from layoutalg.ir.operations import Copy, Mma, Operation, ReduceLoad
 from layoutalg.tiles import Tile
 
@@ -29,22 +30,26 @@ def is_arithmetic(op: Operation) -> bool:
     return not isinstance(op, Copy) or op.reduce is not None
 
 
-def numbers_for(op: Operation, role: str, random: np.random.Generator) -> Array:
+def runs_for(op: Operation) -> int:
+    """How many sets of numbers it takes for every element of the operands to decide some result."""
+    if isinstance(op, ReduceLoad):
+        return -(-op.src.shape[1] // op.src.shape[0])
+    return 3 if isinstance(op, Copy) else 1
+
+
+def numbers_for(op: Operation, role: str, random: np.random.Generator, run: int = 0) -> Array:
     """Legal values for one operand, on which the operation is exact in any order of summation."""
     tile: Tile = getattr(op, role)
     element = tile.storage.element
+    if isinstance(op, Copy) and run % 3:  # each side in turn gives the result alone, with all its bits in use
+        return _neutral(tile, op.reduce) if role == ("dst", "src")[run % 3 - 1] else _any_bits(tile, random)
+    if isinstance(op, ReduceLoad):
+        return _rows_with_winners(op, random, run)
     if role == "metadata":
         pairs = _KEPT_PAIRS[[0, -1]] if isinstance(op, Mma) and op.a.dtype == "tf32" else _KEPT_PAIRS
         return pairs[random.integers(len(pairs), size=tile.shape[:-1])]
     if role.endswith("_scale"):
         return 2.0 ** random.integers(-1, 2, tile.shape)
-    if isinstance(op, ReduceLoad) and element.category != "unsigned":
-        # Rows of one sign tell a float's order from an integer's.
-        sides = random.integers(-1, 2, (tile.shape[0], *[1] * (len(tile.shape) - 1)))
-        numbers = random.integers(-(1 << 20), 1 << 20, tile.shape) + (sides << 20)
-        if tile.dtype != "f32":
-            return numbers
-        return np.where(random.random(tile.shape) < 0.1 / tile.shape[-1], _NAN, numbers.astype(np.float32))
     if element.category == "float":
         largest = 2 if role in ("a", "b") else 1 << 20 if isinstance(op, Copy) and element.bits >= 32 else 100
         return random.integers(-largest, largest + 1, tile.shape)
@@ -54,6 +59,47 @@ def numbers_for(op: Operation, role: str, random: np.random.Generator) -> Array:
             -999, 999, tile.shape
         )
     return random.integers(limits.min, limits.max, tile.shape, np.dtype(element.numpy_name), endpoint=True)
+
+
+def _neutral(tile: Tile, reduce: str | None) -> Array:
+    element = tile.storage.element
+    if element.category == "float":
+        return np.full(tile.shape, {"min": np.inf, "max": -np.inf}.get(reduce or "", 0.0))
+    limits = np.iinfo(element.numpy_name)
+    zeros = np.zeros(tile.shape, element.numpy_name)
+    return ~zeros if reduce == "and" else zeros + {"min": limits.max, "max": limits.min}.get(reduce or "", 0)
+
+
+def _any_bits(tile: Tile, random: np.random.Generator) -> Array:
+    """Floats are finite and normal, since the hardware may change any others."""
+    element = tile.storage.element
+    numbers = from_raw(random.integers(0, 1 << element.bits, tile.shape, raw_dtype(element)), element)
+    if element.category != "float":
+        return numbers
+    with np.errstate(invalid="ignore"):
+        sizes = np.abs(numbers.astype(np.float64))
+    return np.where(np.isfinite(sizes) & (sizes > 2.0**-126), numbers, np.ones((), numpy_dtype(element)))
+
+
+def _rows_with_winners(op: ReduceLoad, random: np.random.Generator, run: int) -> Array:
+    """Each row has one extreme. From row to row, and on through the runs, it visits every column."""
+    height, width = op.src.shape
+    rows = np.arange(height)
+    winners = (rows + run * height) % width
+    numbers = random.integers(-(1 << 22), 1 << 22, (height, width))
+    numbers[rows, winners] = (1 << 22) * (1 if op.reduce == "max" else -1)
+    # Rows of one sign, and rows of both, tell a float's order from an integer's, and a number from its magnitude.
+    if op.absolute:
+        numbers = (numbers + (1 << 23)) * random.choice((-1, 1), numbers.shape)
+    else:
+        numbers += random.integers(-1, 2, (height, 1)) << 23
+    if op.src.dtype != "f32":
+        return numbers + (1 << 31 if op.src.dtype == "u32" else 0)
+    missing = random.random(numbers.shape) < 0.1 / width
+    missing[rows, winners] = False
+    if op.propagate_nan:  # a NaN then wins, so it must stand where the winner does
+        missing = missing.any(axis=1, keepdims=True) & (np.arange(width) == winners[:, None])
+    return np.where(missing, _NAN, numbers.astype(np.float32))
 
 
 def results(op: Operation, operands: dict[str, Array]) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,14 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, raw_dtype, to_raw
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.plan import Plan
+from layoutalg.sim.history import untouched
 from layoutalg.sim.interface import variables_of, wholes_of
-from layoutalg.sim.probes import DEVICES, Array, Probes, select
+from layoutalg.sim.probes import DEVICES, Array, Places, Probes, cut, select
 from layoutalg.sim.programs import ProgramRun
 from layoutalg.tiles import DynamicSlice, GmemTile, Tile
+from layoutalg.tiles.tile import is_whole, may_overlap, pinned
+
+_COPIED_ELEMENTS = 1 << 19  # a larger input that is not written comes back as a read-only view of itself
 
 
 def run_plan(
@@ -35,18 +39,42 @@ def run_plan(
     for name, start in starts.items():
         if start not in variables[name].starts:
             raise BAD_ARGUMENT.error(f"{name}={start} breaks the promise that it is in {variables[name].starts}")
-    run = ProgramRun(plan.program, starts, devices=devices, schedule=schedule, hazards=hazards)
-    probes = Probes(run, devices)
+    views = [_simulated(pinned(tile, starts)) for op in plan.operations for tile in op.tiles.values()]
+    places = Places(views)
+    run = ProgramRun(plan.program, starts, devices=devices, schedule=schedule, hazards=hazards, pages=places.pages)
+    probes = Probes(run, devices, places)
+    used: dict[str, set[Tile]] = {name: set() for name in wholes}
+    for view in views:
+        used[name_of(view)].add(view)
+    given = {name: _given(tile, inputs.get(name), devices) for name, tile in visible.items()}
     for name, tile in visible.items():
         if tile.memory != "registers" or name in probes.registers:
-            for device, raw in _given(tile, inputs.get(name), devices):
-                probes.write(tile, raw, device)
-                if name in inputs and not (_gather(probes, tile, devices)[device or 0] == raw).all():
+            for view in used[name]:
+                parts = np.stack([cut(raw, view) for raw in given[name]])
+                for device, part in enumerate(parts):
+                    probes.write(view, part, device)
+                if name in inputs and not (_gather(probes, view, devices) == parts).all():
                     raise BAD_ARGUMENT.error(f'elements of "{name}" that share a place were given different values')
     run.finish()
     probes.registers |= {binding.name: binding.registers for binding in plan.program.outputs}
-    arrays = {name: from_raw(_gather(probes, tile, devices), tile.storage.element) for name, tile in visible.items()}
-    return {name: array if visible[name].memory == "multimem" else array[0] for name, array in arrays.items()}
+    written = {tile.name for op in plan.operations for tile in op.writes}
+    arrays = {}
+    for name, tile in visible.items():
+        raw = given[name]
+        if any(map(is_whole, used[name])):
+            raw = _gather(probes, tile, devices)
+        elif name in written or tile.size <= _COPIED_ELEMENTS:
+            raw = raw.copy() if name in inputs else untouched(raw.size, raw.dtype).reshape(raw.shape)
+            for view in used[name]:
+                for whole, part in zip(raw, _gather(probes, view, devices), strict=True):
+                    cut(whole, view)[...] = part
+        arrays[name] = from_raw(raw if tile.memory == "multimem" else raw[0], tile.storage.element)
+    return arrays
+
+
+def _simulated(tile: Tile) -> Tile:
+    """Only the views of a global tile are simulated, unless they may share places with its other elements."""
+    return tile if isinstance(tile, GmemTile) and not (may_overlap(tile) or is_whole(tile)) else tile.parent
 
 
 def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: dict[str, DynamicSlice]) -> None:
@@ -70,17 +98,15 @@ def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: d
         raise BAD_ARGUMENT.error(f'"{missing[0]}" is read, but the inputs have no value for it')
 
 
-def _given(tile: Tile, array: ArrayLike | None, devices: int) -> Iterator[tuple[int | None, Array]]:
-    element = tile.storage.element
-    raw = np.zeros(tile.shape, raw_dtype(element)) if array is None else to_raw(array, element, f'"{tile.name}"')
-    if tile.storage.splat and not raw.ndim:
-        raw = np.broadcast_to(raw, tile.shape)
-    if tile.memory == "multimem" and raw.shape == (devices, *tile.shape):
-        yield from enumerate(raw)
-    elif raw.shape == tile.shape:
-        yield None, raw
-    else:
+def _given(tile: Tile, array: ArrayLike | None, devices: int) -> Array:
+    """The input's raw values, with a first axis of devices. Nothing is copied if it has the tile's type."""
+    element, multimem = tile.storage.element, tile.memory == "multimem"
+    raw = np.zeros((), raw_dtype(element)) if array is None else to_raw(array, element, f'"{tile.name}"')
+    shape = (devices if multimem else 1, *tile.shape)
+    is_scalar = not raw.ndim and (array is None or tile.storage.splat)
+    if not (is_scalar or raw.shape == tile.shape or (multimem and raw.shape == shape)):
         raise BAD_ARGUMENT.error(f'"{tile.name}" has shape {tile.shape}, and its array has {raw.shape}')
+    return np.broadcast_to(raw, shape)
 
 
 def _gather(probes: Probes, tile: Tile, devices: int) -> Array:
