@@ -71,7 +71,9 @@ def validate(plan: Plan) -> None:
     _require("variables", list(program.variables), list(starts))
     _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
     _check_fragments(plan)
-    instructions = _Instructions(program, Domain({"thread": range(THREADS), "cta": range(program.cta_group), **starts}))
+    # A plan for one CTA may be embedded in either CTA of a cluster, so it cannot count on `cta` being 0.
+    pair = {"cta": range(2)} if program.cta_group == 2 else {}
+    instructions = _Instructions(program, Domain({"thread": range(THREADS), **pair, **starts}))
     start = 0
     for at, step in enumerate(plan.steps):
         _within(f"steps[{at}].stop", step.stop, range(start, len(program.instructions) + 1))
@@ -167,7 +169,7 @@ class _Instructions:
 
     def __init__(self, program: Program, domain: Domain) -> None:
         self._program, self._domain = program, domain
-        self._spaces = {buffer.name: buffer.space for buffer in program.buffers}
+        self._buffers = {buffer.name: buffer for buffer in program.buffers}
         self._written: set[ir.Register] = set()
         self._located = not program.standalone
         for at, binding in enumerate(program.inputs):
@@ -197,9 +199,9 @@ class _Instructions:
         if isinstance(value, Variable | Binary | Lookup):
             self._domain.check(value, where)
         elif isinstance(value, ir.Address):
-            if value.buffer not in self._spaces:
+            if value.buffer not in self._buffers:
                 raise refusal(f"{where}.buffer", value.buffer, "the name of an entry of buffers")
-            _require(f"{where}.space", value.space, self._spaces[value.buffer])
+            _require(f"{where}.space", value.space, self._buffers[value.buffer].space)
             if value.space == "tmem" and not self._located:
                 raise PLAN_FORMAT.error(f"{where} is in TMEM, and no TmemLocate comes before it")
         elif name in ("results", "sources") and not value:
@@ -216,6 +218,9 @@ class _Instructions:
         if isinstance(instruction, _OWNING_TMEM) and not self._program.standalone:
             raise PLAN_FORMAT.error(f"{where} is a {type(instruction).__name__}, which only a whole kernel may have")
         match instruction:
+            case ir.Load() | ir.Store() | ir.Reduce():
+                if instruction.size > (alignment := self._buffers[instruction.address.buffer].alignment):
+                    raise refusal(f"{where}.size", instruction.size, f"at most its buffer's alignment, {alignment}")
             case ir.TmemCopy():
                 _within(f"{where}.shape", instruction.shape, _COPY_SHAPES)
             case ir.Barrier("cluster") if self._program.cta_group == 1:

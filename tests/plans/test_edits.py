@@ -130,8 +130,8 @@ def signature(program):
 def outcome_of(text, original, rng):
     try:
         plan = la.Plan.from_json(text)
-    except la.LayoutError:
-        return "refused"
+    except la.LayoutError as error:
+        return "refused by verification" if "plan-wrong" in error.report.codes else "refused"
     assert signature(plan.program) == signature(original.program)
     assert_right(plan, lambda inputs: la.simulate(plan, inputs), rng)
     if plan.program == original.program:

@@ -120,6 +120,7 @@ def nested(depth):
         ("moving_window", ["operations", 0, "src", "spans", 0, "size"], 5, "operations[0].src.spans[0]"),
         ("moving_window", ["steps", 0, "stop"], 1 << 40, "steps[0].stop"),
         ("moving_window", ["Load", "when"], "x", 'when is "x"'),
+        ("moving_window", ["Load", "when"], ["+", 1, "cta"], 'when[2] is "cta"'),
         ("moving_window", ["Load", "when"], "$tmem", 'when is "$tmem"'),
         ("moving_window", ["Load", "when"], ["/", 1, ["^", "j", 32]], "when divides by zero"),
         ("moving_window", ["Load", "when"], ["+", 1, [">>", 1, "thread"]], "when[2] shifts by 127"),
@@ -155,6 +156,14 @@ def test_a_tmem_buffer_lies_in_tmem(offset):
 
     with pytest.raises(la.LayoutError, match=r"buffers\[\d+\].offset"):
         la.Plan.from_json(changed(move))
+
+
+def test_an_access_needs_no_more_alignment_than_its_caller_is_asked_for():
+    def loosen(document):
+        document["tiles"][0]["alignment"] = document["buffers"][0]["alignment"] = 4
+
+    with pytest.raises(la.LayoutError, match="at most its buffer's alignment, 4"):
+        la.Plan.from_json(changed(loosen, "moving_window"))
 
 
 def test_parameters_keep_their_order():
