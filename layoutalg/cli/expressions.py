@@ -122,6 +122,9 @@ class _Reader:
                 return _member(self.value(owner), name, ATTRIBUTES)
             case ast.Constant(value=constant) if not isinstance(constant, int) or constant.bit_length() <= _MAX_BITS:
                 return constant
+            case ast.NamedExpr(target=target, value=bound):
+                self._assign(target, value := self.value(bound))
+                return value
             case ast.Tuple(elts=items):
                 return tuple(map(self.value, items))
             case ast.List(elts=items):

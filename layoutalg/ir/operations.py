@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ import attrs
 from layoutalg.diagnostics.arguments import choose, flag, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.tiles import Tile
+from layoutalg.tiles.views import subscript
 
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 KINDS = ("f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4")
@@ -35,8 +37,50 @@ def _cta_group(value: Any) -> int:
     return group
 
 
+def _unnamed_buffers(ops: Iterable[Operation]) -> list[int]:
+    """A number for each unnamed operand, in order. Views of one tile are one buffer, and have one number."""
+    numbers: dict[int, int] = {}
+    unnamed = (tile for op in ops for tile in op.tiles.values() if tile.name is None)
+    return [numbers.setdefault(id(tile.storage), len(numbers)) for tile in unnamed]
+
+
+class _Printer:
+    """Writes operations as Python. An unnamed tile that is used again is bound with `:=`, and so stays one buffer."""
+
+    def __init__(self, ops: Iterable[Operation]) -> None:
+        self._uses = Counter(id(tile.storage) for op in ops for tile in op.tiles.values() if tile.name is None)
+        self._variables: dict[int, str] = {}
+
+    def operation(self, op: Any) -> str:
+        arguments = [
+            self._argument(value) if field.default is attrs.NOTHING else f"{field.name}={self._argument(value)}"
+            for field in attrs.fields(type(op))
+            if (value := getattr(op, field.name)) != field.default
+        ]
+        return f"{type(op).__name__}({', '.join(arguments)})"
+
+    def _argument(self, value: object) -> str:
+        if not isinstance(value, Tile) or self._uses[buffer := id(value.storage)] < 2:
+            return repr(value)
+        view = subscript(value.spans, value.storage.shape)
+        if buffer in self._variables:
+            return self._variables[buffer] + view
+        variable = self._variables[buffer] = f"tile_{len(self._variables)}"
+        return f"({variable} := {value.parent!r}){view}"
+
+
 class Operation:
-    """A `Copy`, an `Mma` or a `ReduceLoad`."""
+    """A `Copy`, an `Mma` or a `ReduceLoad`.
+
+    Views of one unnamed tile are one buffer, and two unnamed tiles are two, however alike. `==` and `repr` keep that.
+
+    >>> from layoutalg import SmemTile
+    >>> tile = SmemTile((8, 8), "f32")
+    >>> Copy(tile.T, tile)
+    Copy((tile_0 := SmemTile((8, 8), 'f32')).T, tile_0)
+    >>> Copy(tile.T, tile) == Copy(tile.T, SmemTile((8, 8), "f32"))
+    False
+    """
 
     __slots__ = ()
 
@@ -80,17 +124,21 @@ class Operation:
     def map_tiles(self, change: Callable[[Tile], Tile]) -> Self:
         return self.replace(**{role: change(tile) for role, tile in self.tiles.items()})
 
-    def __repr__(self) -> str:
+    def _key(self) -> tuple[Any, ...]:
         this: Any = self
-        arguments = [
-            repr(value) if field.default is attrs.NOTHING else f"{field.name}={value!r}"
-            for field in attrs.fields(this.__class__)
-            if (value := getattr(self, field.name)) != field.default
-        ]
-        return f"{type(self).__name__}({', '.join(arguments)})"
+        return type(self), *attrs.astuple(this, recurse=False), *_unnamed_buffers([self])
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Operation) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return _Printer([self]).operation(self)
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, eq=False)
 class Copy(Operation):
     """`dst[i] = src[i]`, or `dst[i] = reduce(dst[i], src[i])`, once for each logical element.
 
@@ -108,7 +156,7 @@ class Copy(Operation):
         return self.reduce is not None
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, eq=False)
 class ReduceLoad(Operation):
     """`tcgen05.ld.red`: copies a TMEM matrix to the fragment `dst`, and each row's extreme to the fragment `rows`.
 
@@ -128,7 +176,7 @@ class ReduceLoad(Operation):
         return ("dst", "rows")
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, eq=False)
 class Mma(Operation):
     """`d (M, N) += a (M, K) @ b (K, N)`, or `=` without `accumulate`.
 
@@ -171,7 +219,7 @@ def _operations(given: Iterable[Operation]) -> tuple[Operation, ...]:
     return operations
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, eq=False)
 class Kernel:
     """Operations in order, on one warpgroup a CTA. Tiles of one name are one buffer.
 
@@ -203,5 +251,13 @@ class Kernel:
                     found[tile.name] = tile.parent
         return found
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        return self.ops == other.ops and _unnamed_buffers(self.ops) == _unnamed_buffers(other.ops)
+
+    def __hash__(self) -> int:
+        return hash(self.ops)
+
     def __repr__(self) -> str:
-        return f"Kernel({list(self.ops)})"
+        return f"Kernel([{', '.join(map(_Printer(self.ops).operation, self.ops))}])"
