@@ -35,14 +35,14 @@ class CudaBackend:
     ) -> str:
         """A `__global__` function for a Kernel, and otherwise a `__device__` function. Its comment explains it."""
         program = program_for(self, what, target=target, scratch_bytes=scratch_bytes)
-        return _text(program, what, name)
+        return _text(program, what, name, scratch_bytes)
 
     def compile(
         self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None, name: str | None = None
     ) -> Compiled:
         """The PTX of a Kernel, or of `Kernel.around` an operation. It needs the compile extra, but no GPU."""
         program = program_for(self, what, standalone=True, target=target, scratch_bytes=scratch_bytes)
-        source = _text(program, what, name)
+        source = _text(program, what, name, scratch_bytes)
         ptx = compile_source(source, program.target)
         check_collectives(program, ptx)
         return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
@@ -62,8 +62,13 @@ def compile_source(source: str, target: str = "sm_100a") -> str:
     return ptx
 
 
-def _text(program: la.ir.Program, what: Any, name: str | None) -> str:
+def _text(program: la.ir.Program, what: Any, name: str | None, scratch_bytes: int | None) -> str:
     op = getattr(what, "op", what)
     operations = () if isinstance(op, la.ir.Program) else op.ops if isinstance(op, la.Kernel) else (op,)
     default = "layoutalg_kernel" if program.standalone else "layoutalg_plan"
-    return function_text(program, default if name is None else function_name(name), [repr(one) for one in operations])
+    if isinstance(what, la.Plan) and what.program is program:
+        report = what.report
+    else:
+        report = la.check(op, target=program.target, scratch_bytes=scratch_bytes) if operations else la.Report()
+    purpose = [repr(one) for one in operations]
+    return function_text(program, default if name is None else function_name(name), purpose, report)
