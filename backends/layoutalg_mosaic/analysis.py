@@ -13,7 +13,7 @@ _CASTS = ("arith.index_cast", "arith.index_castui", "arith.extsi", "arith.extui"
 _SAME_START = ("memref.expand_shape", "memref.collapse_shape", "memref.transpose", "memref.cast")
 
 
-def _maker(value: Value) -> Any:
+def maker_of(value: Value) -> Any:
     """The operation whose result `value` is, or None for a block's argument."""
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
@@ -28,7 +28,7 @@ def _loop_of(value: Value) -> Any:
 def constant_of(value: Value | int) -> int | None:
     if isinstance(value, int):
         return value
-    maker = _maker(value)
+    maker = maker_of(value)
     if maker is not None and maker.name in _CASTS:
         narrow, known = maker.operands[0].type, constant_of(maker.operands[0])
         if known is not None and maker.name.endswith("ui") and isinstance(narrow, ir.IntegerType):
@@ -44,7 +44,7 @@ def divisor_of(value: Value | int, depth: int = _DEPTH) -> int:
     if depth and (loop := _loop_of(value)) is not None:
         start, _, step = list(loop.operands)[:3]
         return gcd(divisor_of(start, depth - 1), divisor_of(step, depth - 1))
-    if not depth or (maker := _maker(value)) is None:
+    if not depth or (maker := maker_of(value)) is None:
         return 1
 
     def of(number: int) -> int:
@@ -79,7 +79,7 @@ def certainly_reaches(value: Value, depth: int = _DEPTH) -> int | None:
         if start is None or stop is None or not step or not 0 <= start < stop or _is_guarded(loop):
             return None
         return range(start, stop, step)[-1]
-    if not depth or (maker := _maker(value)) is None or maker.name not in (*_CASTS, "arith.addi", "arith.muli"):
+    if not depth or (maker := maker_of(value)) is None or maker.name not in (*_CASTS, "arith.addi", "arith.muli"):
         return None
     parts = [part for operand in maker.operands if (part := certainly_reaches(operand, depth - 1)) is not None]
     if len(parts) < len(maker.operands):
@@ -107,14 +107,14 @@ def is_in_one_thread() -> bool:
 
 
 def _elects(condition: Value) -> bool:
-    if (maker := _maker(condition)) is None:
+    if (maker := maker_of(condition)) is None:
         return False
     return maker.name == "nvvm.elect.sync" or (maker.name == "arith.andi" and any(map(_elects, maker.operands)))
 
 
 def columns_skipped(address: Value) -> int:
     """A divisor of the columns that slices have added to a TMEM address; 0 where they have added none."""
-    maker = _maker(address)
+    maker = maker_of(address)
     if maker is None or maker.name != "arith.addi":
         return 0
     base, shift = sorted(maker.operands, key=lambda term: constant_of(term) is not None)
@@ -123,7 +123,7 @@ def columns_skipped(address: Value) -> int:
 
 def allocation_of(ref: Value) -> Value:
     """The memref that `ref` is a view of, as far as the IR shows."""
-    maker = _maker(ref)
+    maker = maker_of(ref)
     is_view = maker is not None and maker.name in (*_SAME_START, "memref.view", "memref.subview")
     return allocation_of(maker.operands[0]) if is_view else ref
 
@@ -150,7 +150,7 @@ def place_of(ref: Value) -> Place | None:
 
 
 def _place_in_bits(ref: Value) -> tuple[int, int, int]:
-    maker, bits = _maker(ref), utils.bitwidth(ref.type.element_type)
+    maker, bits = maker_of(ref), utils.bitwidth(ref.type.element_type)
     name = None if maker is None else maker.name
     if name in _SAME_START:
         return _place_in_bits(maker.operands[0])

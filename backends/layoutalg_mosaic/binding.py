@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -14,11 +15,21 @@ from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH
 from layoutalg_mosaic._jax import Value, arith, ir, llvm, mgpu, tcgen05, utils
 from layoutalg_mosaic.aliasing import refuse_aliases
 from layoutalg_mosaic.analysis import columns_skipped, constant_of, is_in_one_thread
+from layoutalg_mosaic.callers import WARPGROUP, calling_threads
 from layoutalg_mosaic.kernels import address_of
 from layoutalg_mosaic.operands import constant, integer
+from layoutalg_mosaic.origins import show_warnings
 from layoutalg_mosaic.packing import to_words
 from layoutalg_mosaic.translation import translate_program
-from layoutalg_mosaic.views import check_start, checked_place, extent_in_bytes, fragment_of, is_memref, scalar_of
+from layoutalg_mosaic.views import (
+    check_room,
+    check_start,
+    checked_place,
+    extent_in_bytes,
+    fragment_of,
+    is_memref,
+    scalar_of,
+)
 
 SCRATCH_ALIGNMENT = 16
 _COMMIT = "$commit"
@@ -70,13 +81,34 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
     variables = {name: _word(start) for name, start in starts.items()}
     if _issued(program):
         _check_tmem_alignment(program, bases)
-    if is_in_one_thread():
-        if not _issued(program):
-            raise BAD_ARGUMENT.error("all 128 threads of a warpgroup must make this call, and it is in single_thread")
-        variables["thread"] = constant(0)  # the elected thread takes the part of the one that issues
+        variables |= _choose_issuer()
+    else:
+        _require_whole_warpgroups()
     if barrier is not None:
         program, bases[_COMMIT] = _with_commit(program), _barrier_address(barrier)
+    show_warnings(plan.report)
     return translate_program(program, bases, variables, inputs)
+
+
+def _choose_issuer() -> dict[str, Value]:
+    """A plan issues where its variable `thread` is 0. This makes that the first caller in each warpgroup."""
+    if is_in_one_thread():
+        return {"thread": constant(0)}
+    issuers = [threads[0] for threads in calling_threads()]
+    if all(issuer % WARPGROUP == 0 for issuer in issuers):
+        return {}
+    thread = mgpu.thread_idx()
+    differs = [arith.cmpi(arith.CmpIPredicate.ne, thread, constant(issuer)) for issuer in issuers]
+    return {"thread": arith.extui(integer(32), functools.reduce(arith.andi, differs))}
+
+
+def _require_whole_warpgroups() -> None:
+    needed = f"all {WARPGROUP} threads of a warpgroup must make this call"
+    if is_in_one_thread():
+        raise BAD_ARGUMENT.error(f"{needed}, and it is in single_thread")
+    for threads in calling_threads():
+        if len(threads) < WARPGROUP:
+            raise BAD_ARGUMENT.error(f"{needed}, and only {len(threads)} do, from thread {threads[0]} of the block")
 
 
 def _issued(program: plans.Program) -> list[plans.TmemMma | plans.TmemCopy]:
@@ -138,15 +170,9 @@ def _words(tile: Any, array: Any) -> list[Value]:
 def _address(buffer: plans.Buffer, tile: Any, source: Any) -> Value:
     if buffer.space == "tmem":
         return _tmem_address(buffer, source)
-    is_multimem = isinstance(source, utils.MultimemRef)
-    ref = source.ref if is_multimem else source
-    space = is_memref(ref) and ("multimem" if is_multimem else "shared" if utils.is_smem_ref(ref) else "global")
-    if space != buffer.space:
-        given = f"a ref in {space} memory" if space else repr(source)
-        raise OPERAND_MISMATCH.error(f"{buffer.name!r} is in {buffer.space} memory, and was given {given}")
-    place, size = checked_place(ref), extent_in_bytes(ref)
-    if -(-size // 4) * 4 < tile.nbytes:
-        raise OPERAND_MISMATCH.error(f"{buffer.name!r} takes {tile.nbytes} bytes, and {ref.type} has {size}")
+    check_room(tile, source)
+    ref = source.ref if isinstance(source, utils.MultimemRef) else source
+    place = checked_place(ref)
     if place.alignment < tile.alignment and place.offset != getattr(tile, "byte_offset", None):
         raise OPERAND_MISMATCH.error(
             f"{buffer.name!r} must start at a multiple of {tile.alignment} bytes, and its ref is known only to start "

@@ -1,4 +1,6 @@
-"""Copies and MMAs in the middle of someone's Mosaic GPU kernel. All 128 threads of a warpgroup make each call.
+"""Copies and MMAs in the middle of someone's Mosaic GPU kernel.
+
+All 128 threads of a warpgroup make each call. An MMA or a `tcgen05.cp` may be called by fewer; the first one issues it.
 
 `scratch` is any contiguous shared-memory ref, and its size is the budget. It must be free when the call is made, and is
 free again when the call returns; warpgroups that run at once each need their own.
@@ -12,6 +14,7 @@ from typing import Any
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT
 from layoutalg_mosaic._jax import Value, ir, mgpu, scf
+from layoutalg_mosaic.agreement import local_shape
 from layoutalg_mosaic.analysis import SHARED_START
 from layoutalg_mosaic.binding import current_target, run_plan, scratch_budget
 from layoutalg_mosaic.origins import blaming
@@ -136,7 +139,7 @@ def emit(
 
     Operands go by their tiles' names, or their arguments' (`src`, `dst`, `d`, `a`, ...) where they have none: a
     `FragmentedArray`, a memref, a `MultimemRef`, a `TMEMRef` or TMEM address, and an integer for each `DynamicSlice`.
-    The tiles say how memory is laid out, so a ref need only be large and aligned enough.
+    The tiles say how memory is laid out, so a contiguous ref need only be large and aligned enough.
     """
     target = current_target()
     if isinstance(plan, la.ir.Operation):
@@ -168,8 +171,7 @@ def _sliced(whole: View, index: Any) -> View:
 def _array(words: list[Value], fragment: la.Tile, layout: Any) -> Any:
     element = element_type(fragment.dtype)
     is_signed = fragment.dtype[0] == "s" if isinstance(element, ir.IntegerType) else None
-    shape = [extent // (2 if axis == fragment.cta_split else 1) for axis, extent in enumerate(fragment.shape)]
-    return from_words(words, tuple(shape), layout, element, is_signed)
+    return from_words(words, local_shape(fragment), layout, element, is_signed)
 
 
 def _clear_of(tile: la.Tile, others: Iterable[la.Tile]) -> la.Tile:

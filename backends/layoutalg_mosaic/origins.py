@@ -5,36 +5,66 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
+import warnings
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import layoutalg as la
 
-_LINE: contextvars.ContextVar[str | None] = contextvars.ContextVar("line", default=None)
+
+class Call(NamedTuple):
+    """One call of ours in the user's code: where it is, its module's globals, and the warnings that it has shown."""
+
+    file: str
+    line: int
+    namespace: dict[str, Any]
+    shown: set[la.Problem]
 
 
-def callers_line() -> str:
+_CALL: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
+
+
+def current_call() -> Call:
+    if (call := _CALL.get()) is not None:
+        return call
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("layoutalg_mosaic", "contextlib"):
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>"
+    if frame is None:
+        return Call("<unknown>", 0, {}, set())
+    return Call(frame.f_code.co_filename, frame.f_lineno, frame.f_globals, set())
 
 
 @contextlib.contextmanager
-def blaming(line: str | None = None) -> Iterator[None]:
-    """Starts the message of each problem raised inside with `line`, or the caller's. The outermost use counts."""
-    if _LINE.get() is not None:
+def blaming(call: Call | None = None) -> Iterator[None]:
+    """Starts the message of each problem raised inside with the line of `call`, or the caller's.
+
+    The outermost use counts.
+    """
+    if _CALL.get() is not None:
         yield
         return
-    line = line or callers_line()
-    token = _LINE.set(line)
+    call = call or current_call()
+    token = _CALL.set(call)
     try:
         yield
     except la.LayoutError as error:
-        report = la.Report(_at(line, problem) for problem in error.report.problems)
+        report = la.Report(_at(call, problem) for problem in error.report.problems)
         raise la.LayoutError(report) from None
     finally:
-        _LINE.reset(token)
+        _CALL.reset(token)
 
 
-def _at(line: str, problem: la.Problem) -> la.Problem:
-    return problem.rule.problem(f"{line}: {problem.message}", lambda: problem.fixes)
+def show_warnings(report: la.Report) -> None:
+    """Issues each problem as a Python warning at the caller's line, once even if the call emits several plans."""
+    call = current_call()
+    # Pallas emits after the caller has returned, so no `stacklevel` could reach its line.
+    module, registry = call.namespace.get("__name__", call.file), call.namespace.setdefault("__warningregistry__", {})
+    for problem in report.problems:
+        if problem not in call.shown:
+            call.shown.add(problem)
+            warnings.warn_explicit(UserWarning(problem), UserWarning, call.file, call.line, module, registry)
+
+
+def _at(call: Call, problem: la.Problem) -> la.Problem:
+    return problem.rule.problem(f"{call.file}:{call.line}: {problem.message}", lambda: problem.fixes)

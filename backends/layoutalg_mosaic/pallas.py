@@ -14,7 +14,7 @@ from layoutalg.backend import BAD_ARGUMENT
 from layoutalg_mosaic import embedding
 from layoutalg_mosaic._jax import jax, tcgen05, utils
 from layoutalg_mosaic._jax.pallas import FixedLayout, pl, plgpu, tmem_address, tmem_layout_of
-from layoutalg_mosaic.origins import blaming, callers_line
+from layoutalg_mosaic.origins import blaming, current_call
 from layoutalg_mosaic.views import Moving
 
 __all__ = ["layout_of", "load", "store", "to_layout"]
@@ -103,12 +103,12 @@ def _entry_of(entry: Any) -> Any:
 
 def _inline(body: Callable[[list[Any], Any], Any], arrays: list[tuple[Any, Any]], scratch: Any, result: Any) -> Any:
     """Calls `body` when the kernel is lowered, with each (array, layout) as a `FragmentedArray`. Scalars have none."""
-    line, refs = callers_line(), [] if scratch is None else [scratch]
+    call, refs = current_call(), [] if scratch is None else [scratch]
     layouts = [plgpu.Layout.WG_SPLAT(()) if one is None else layout_of(one, _shape_of(x)) for x, one in arrays]
     values = [plgpu.layout_cast(x, one) if x.shape else x for (x, _), one in zip(arrays, layouts, strict=True)]
 
     def lowered(context: Any, *operands: Any) -> Any:
-        with blaming(line):
+        with blaming(call):
             return body(list(operands[: len(values)]), operands[-1] if refs else None)
 
     types = (*layouts, *(plgpu.RefType() for _ in refs))

@@ -10,6 +10,7 @@ import attrs
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH, flag, integer
+from layoutalg_mosaic import agreement
 from layoutalg_mosaic._jax import Value, arith, ir, mgpu, tcgen05, utils
 from layoutalg_mosaic.analysis import Place, certainly_reaches, constant_of, divisor_of, place_of
 from layoutalg_mosaic.origins import blaming
@@ -123,7 +124,7 @@ def view(
 
     A memref whose last `tiling_rank` axes are tiled has that many more axes than its logical shape; with a swizzle and
     four or more axes, `tiling_rank` is 2 by default. `dtype` renames the elements, as `"tf32"` does for f32. Or give
-    the whole description as `tile`, as metadata and scales need.
+    the whole description as `tile`, as metadata and scales need; it must agree with what `source` does know.
     """
     said = {"swizzle": swizzle, "tiling_rank": tiling_rank, "is_signed": is_signed, "dtype": dtype}
     given = [name for name, value in said.items() if value is not None]
@@ -132,6 +133,8 @@ def view(
             raise BAD_ARGUMENT.error(f"{', '.join(given) or 'tile'} cannot be added to a finished description")
         if not isinstance(source, View) and not isinstance(tile, la.Tile):
             raise BAD_ARGUMENT.error(f"tile must be a layoutalg tile, not {tile!r}")
+        if tile is not None:
+            _check_description(tile.parent, source)
         return source if tile is None else View(tile, source)
     ref = source.ref if isinstance(source, utils.MultimemRef) else source
     if is_memref(ref):
@@ -144,6 +147,63 @@ def view(
     if isinstance(source, tcgen05.TMEMRef):
         return View(la.TmemTile(source.shape, _dtype(source.dtype, is_signed, dtype), layout=source.layout), source)
     raise BAD_ARGUMENT.error(f"expected a FragmentedArray, a TMEMRef, a memref or a MultimemRef, not {source!r}")
+
+
+def _check_description(tile: Any, source: Any) -> None:
+    ref = source.ref if isinstance(source, utils.MultimemRef) else source
+    if is_memref(ref):
+        check_room(tile, source)
+        agreement.check_padding(tile, ref)
+        if (tiling := agreement.tiling_of(tile, ref)) is not None:
+            _check_elements(tile, ref.type.element_type)
+        if tiling:
+            agreement.check_order(tile, ref)
+    elif isinstance(source, mgpu.FragmentedArray) and isinstance(tile, la.Fragment):
+        own = fragment_of(source, source.layout, tile.dtype)
+        _check_elements(tile, source.mlir_dtype)
+        if (own.layout, own.slots, own.registers) != (tile.layout, tile.slots, tile.registers):
+            raise OPERAND_MISMATCH.error(f"{tile!r} does not describe an array that is {own!r}")
+    elif isinstance(source, tcgen05.TMEMRef) and isinstance(tile, la.TmemTile):
+        _check_tmem_description(tile, source)
+    elif not (isinstance(tile, la.TmemTile) and isinstance(source, ir.Value)):  # a bare address says nothing
+        raise OPERAND_MISMATCH.error(f"{tile!r} is in {tile.memory}, so it does not describe {source!r}")
+
+
+def _check_elements(tile: la.Tile, element: Any) -> None:
+    """Integers may hold anything, and a float may be moved as the integer of its width."""
+    wanted = element_type(tile.dtype)
+    as_bits = isinstance(wanted, ir.IntegerType) and wanted.width == utils.bitwidth(element)
+    if not (isinstance(element, ir.IntegerType) or as_bits or wanted == element):
+        raise OPERAND_MISMATCH.error(f"{tile!r} does not describe elements of type {element}")
+
+
+def _check_tmem_description(tile: la.TmemTile, ref: Any) -> None:
+    width = utils.bitwidth(ref.dtype)
+    if (columns := ref.layout.cols_in_shape(ref.shape, width)) < tile.columns:
+        raise OPERAND_MISMATCH.error(f"{tile!r} takes {tile.columns} columns, and its TMEMRef has {columns}")
+    # A ref of another shape is mere storage. So is that of scales, which have a copy in each quarter.
+    if tuple(ref.shape) != agreement.local_shape(tile) or tile.layout.shape != tuple(ref.shape):
+        return
+    _check_elements(tile, ref.dtype)
+    if width == utils.bitwidth(element_type(tile.dtype)):
+        own = la.TmemTile(ref.shape, tile.dtype, layout=ref.layout)
+        if agreement.bare(own.layout) != agreement.bare(tile.layout):
+            raise OPERAND_MISMATCH.error(f"{tile!r} does not describe a TMEMRef that is {own!r}")
+
+
+def check_room(tile: Any, source: Any) -> None:
+    """Raises unless `source` is a memref in the memory of `tile`, with every byte that the tile uses."""
+    is_multimem = isinstance(source, utils.MultimemRef)
+    ref = source.ref if is_multimem else source
+    space = is_memref(ref) and ("multimem" if is_multimem else "shared" if utils.is_smem_ref(ref) else "global")
+    name = repr(tile.name or tile)
+    if space != tile.memory:
+        given = f"a ref in {space} memory" if space else repr(source)
+        raise OPERAND_MISMATCH.error(f"{name} is in {tile.memory} memory, and was given {given}")
+    checked_place(ref)
+    if -(-(size := extent_in_bytes(ref)) // 4) * 4 < tile.nbytes:
+        raise OPERAND_MISMATCH.error(f"{name} takes {tile.nbytes} bytes, and {ref.type} has {size}")
+    agreement.check_strides(tile, ref)
 
 
 def is_memref(value: Any) -> bool:

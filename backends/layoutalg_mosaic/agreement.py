@@ -1,0 +1,120 @@
+"""Holds a tile that describes a memref to what the memref says of itself.
+
+A contiguous ref may be mere storage for a tile of any shape. A ref says more when it has gaps or permuted axes, when it
+has the tile's own shape, or when it is padded. Swizzles are left out, since no ref records one.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple
+
+import layoutalg as la
+from layoutalg.backend import OPERAND_MISMATCH
+from layoutalg_mosaic._jax import Value, utils
+
+
+class _Axis(NamedTuple):
+    extent: int
+    stride: int  # in bits
+
+
+def check_strides(tile: Any, ref: Value) -> None:
+    """Raises if `tile` reaches into the gaps of `ref`, or has its shape and puts the elements elsewhere."""
+    strides = list(ref.type.get_strides_and_offset()[0])
+    if strides != list(utils.get_contiguous_strides(ref.type.shape)):
+        _check_gaps(tile, ref)
+        check_order(tile, ref)
+
+
+def tiling_of(tile: Any, ref: Value) -> tuple[int, ...] | None:
+    """The tiling with which `ref` has the shape of one CTA's part of `tile`, if there is one."""
+    extents, shape = tuple(ref.type.shape), local_shape(tile)
+    tiling = extents[len(shape) :]
+    if not len(shape) <= len(extents) <= 2 * len(shape):
+        return None
+    blocks = (1,) * (len(shape) - len(tiling)) + tiling
+    return tiling if tuple(count * block for count, block in zip(extents, blocks, strict=False)) == shape else None
+
+
+def local_shape(tile: la.Tile) -> tuple[int, ...]:
+    return tuple(extent // (2 if axis == tile.cta_split else 1) for axis, extent in enumerate(tile.shape))
+
+
+def bare(layout: la.Layout) -> la.Layout:
+    """The strides of `layout`, without its offset and its swizzle."""
+    return la.Layout(dict(zip(layout.inputs, layout.digits, strict=True)))
+
+
+def check_order(tile: Any, ref: Value) -> None:
+    """Raises if `ref` has the shape and the width of `tile`, and other strides."""
+    tiling, shape = tiling_of(tile, ref), local_shape(tile)
+    if tiling is None or _bits(tile) != utils.bitwidth(ref.type.element_type) or tile.layout.shape != shape:
+        return
+    own = la.SmemTile(shape, "u8", tiling or None, strides=tuple(ref.type.get_strides_and_offset()[0])).layout
+    if own != bare(tile.layout):
+        raise OPERAND_MISMATCH.error(f"{tile!r} has the strides {bare(tile.layout)!r}, and {ref.type} has {own!r}")
+
+
+def check_padding(tile: Any, ref: Value) -> None:
+    """Raises if `ref` is larger than `tile`, and the tile's steps drift across its axes, as 8192 does across 8256."""
+    width = utils.bitwidth(ref.type.element_type)
+    if prod(ref.type.shape) * width <= prod(local_shape(tile)) * _bits(tile):
+        return
+    for axis in _axes_of(ref):
+        for step in _steps_of(tile)[1]:
+            is_comparable = width == _bits(tile) or step.extent == axis.extent
+            leaves_a_row = step.extent * step.stride > axis.stride
+            if is_comparable and leaves_a_row and step.stride % axis.stride and axis.stride % step.stride:
+                raise _wrong_stride(tile, ref, step, axis)
+
+
+def _check_gaps(tile: Any, ref: Value) -> None:
+    """From the ref's largest stride down, whatever the tile adds within one row must stay in that row's elements."""
+    start, steps = _steps_of(tile)
+    within_row, axes = steps, _merged(_axes_of(ref))
+    for at, axis in enumerate(axes):
+        row = utils.bitwidth(ref.type.element_type) + sum((one.extent - 1) * one.stride for one in axes[at + 1 :])
+        if row > axis.stride:
+            return  # rows that overlap or interleave leave no gap that is simple to find
+        start %= axis.stride
+        within_row = [step._replace(stride=step.stride % axis.stride) for step in within_row]
+        reaches = [(step.extent - 1) * step.stride for step in within_row]
+        if row < axis.stride and start + sum(reaches) + _bits(tile) > row:
+            drifting = [step for step, reach in zip(steps, reaches, strict=True) if reach]
+            raise _wrong_stride(tile, ref, max(drifting, key=lambda step: step.stride, default=_Axis(1, 0)), axis)
+
+
+def _wrong_stride(tile: Any, ref: Value, step: _Axis, axis: _Axis) -> la.LayoutError:
+    ours, theirs = (f"{stride / _bits(tile):.12g}" for stride in (step.stride, axis.stride))
+    return OPERAND_MISMATCH.error(
+        f"{tile!r} does not skip the padding of {ref.type}: in the tile's elements, the tile has a stride of {ours} "
+        f"and the ref one of {theirs}; give the tile the ref's strides"
+    )
+
+
+def _bits(tile: Any) -> int:
+    return 8 if tile.storage.padded else int(tile.storage.element.bits)
+
+
+def _steps_of(tile: Any) -> tuple[int, list[_Axis]]:
+    """The lowest bit of `tile`, and the steps upwards from there."""
+    digits = [(extent, stride) for axis in tile.layout.digits for extent, stride in axis if extent > 1 and stride]
+    lowest = tile.layout.offset + sum((extent - 1) * stride for extent, stride in digits if stride < 0)
+    return lowest * _bits(tile), [_Axis(extent, abs(stride) * _bits(tile)) for extent, stride in digits]
+
+
+def _axes_of(ref: Value) -> list[_Axis]:
+    """The axes that move, largest stride first."""
+    width = utils.bitwidth(ref.type.element_type)
+    pairs = zip(ref.type.shape, ref.type.get_strides_and_offset()[0], strict=True)
+    axes = [_Axis(extent, stride * width) for extent, stride in pairs if extent > 1 and stride]
+    return sorted(axes, key=lambda axis: -axis.stride)
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    merged: list[_Axis] = []
+    for axis in axes:
+        continues = merged and merged[-1].stride == axis.extent * axis.stride
+        merged.append(_Axis(merged.pop().extent * axis.extent, axis.stride) if continues else axis)
+    return merged
