@@ -10,11 +10,13 @@ from typing import Any
 
 import layoutalg as la
 from layoutalg.backend import (
+    BAD_ARGUMENT,
     COMPILER_MISSING,
     Capabilities,
     Compiled,
     assemble,
     check_collectives,
+    integer,
     nvidia_tool,
     program_for,
     run_compiler,
@@ -31,11 +33,22 @@ class CudaBackend:
     capabilities = Capabilities(targets=TARGETS, far_addresses=True)
 
     def source(
-        self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None, name: str | None = None
+        self,
+        what: Any,
+        *,
+        target: str | None = None,
+        scratch_bytes: int | None = None,
+        name: str | None = None,
+        warp: int = 0,
     ) -> str:
-        """A `__global__` function for a Kernel, and otherwise a `__device__` function. Its comment explains it."""
+        """A `__global__` function for a Kernel, and otherwise a `__device__` function. Its comment explains it.
+
+        `warp` is the warp of its warpgroup, 0 to 3, that issues an MMA or a `tcgen05.cp`.
+        """
+        if (warp := integer(warp, "warp", 0)) > 3:
+            raise BAD_ARGUMENT.error(f"warp counts within a warpgroup, from 0 to 3, so it cannot be {warp}")
         program = program_for(self, what, target=target, scratch_bytes=scratch_bytes)
-        return _text(program, what, name, scratch_bytes)
+        return _text(program, what, name, scratch_bytes, warp)
 
     def compile(
         self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None, name: str | None = None
@@ -62,7 +75,7 @@ def compile_source(source: str, target: str = "sm_100a") -> str:
     return ptx
 
 
-def _text(program: la.ir.Program, what: Any, name: str | None, scratch_bytes: int | None) -> str:
+def _text(program: la.ir.Program, what: Any, name: str | None, scratch_bytes: int | None, warp: int = 0) -> str:
     op = getattr(what, "op", what)
     operations = () if isinstance(op, la.ir.Program) else op.ops if isinstance(op, la.Kernel) else (op,)
     default = "layoutalg_kernel" if program.standalone else "layoutalg_plan"
@@ -71,4 +84,4 @@ def _text(program: la.ir.Program, what: Any, name: str | None, scratch_bytes: in
     else:
         report = la.check(op, target=program.target, scratch_bytes=scratch_bytes) if operations else la.Report()
     purpose = [repr(one) for one in operations]
-    return function_text(program, default if name is None else function_name(name), purpose, report)
+    return function_text(program, default if name is None else function_name(name), purpose, report, warp)

@@ -161,11 +161,11 @@ extern "C" __global__ void kernel(const void* a, const void* b, void* out) {
   asm volatile("fence.proxy.async;" ::: "memory");
   settle();
   const unsigned d = *(unsigned*)(memory + 5128);
-  if (warp == 1) first<1>(d, left, right);
+  if (warp == 1) first(d, left, right);
   finish(32, barrier, 0);
   again(d, left, right);
   finish(0, barrier, 1);
-  again<3>(d, left, right);
+  last(d, left, right);
   finish(96, barrier, 0);
   save(d, out);
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
@@ -184,9 +184,15 @@ def test_a_cuda_function_is_issued_once_by_the_warp_that_it_is_told():
         "fetch_b": la.Copy(la.GmemTile(B.shape, "f16"), right),
         "first": la.Mma(d, left, right.T, accumulate=False),
         "again": la.Mma(d, left, right.T),
+        "last": la.Mma(d, left, right.T),
         "save": la.Copy(d, la.GmemTile(d.shape, "f32")),
     }
-    cuda = la.get_backend("cuda")
-    functions = "".join(cuda.source(op, name=name, scratch_bytes=0) for name, op in operations.items())
+    cuda, warps = la.get_backend("cuda"), {"first": 1, "last": 3}
+    functions = "".join(
+        cuda.source(op, name=name, scratch_bytes=0, warp=warps.get(name, 0)) for name, op in operations.items()
+    )
     out = la.sim.run_ptx(compile_source(functions + KERNEL), [A, B, np.zeros_like(PRODUCT)])[2]
     assert_array_equal(out, 3 * PRODUCT)
+    for name, warp, message in (("save", 1, "takes a whole warpgroup"), ("first", 4, "from 0 to 3")):
+        with pytest.raises(la.LayoutError, match=message):
+            cuda.source(operations[name], warp=warp)
