@@ -42,7 +42,7 @@ _ALLOWED: dict[str, tuple[Any, ...] | range] = {
     "value": _WORDS,
     "descriptor": _WORDS,
     "fields": range(1 << 64),
-    "stride": range(1 << 63),
+    "stride": range((1 << 40) + 1),
     "width": range(1, WORD_BITS + 1),
     "half_offset": range(TMEM_COLUMNS),
     "arrivals": range(1, 1 << 20),
@@ -202,6 +202,8 @@ class _Instructions:
             if value.buffer not in self._buffers:
                 raise refusal(f"{where}.buffer", value.buffer, "the name of an entry of buffers")
             _require(f"{where}.space", value.space, self._buffers[value.buffer].space)
+            if isinstance(value, ir.FarAddress):
+                _within(f"{where}.space, beside jumps,", value.space, ("global", "multimem"))
             if value.space == "tmem" and not self._located:
                 raise PLAN_FORMAT.error(f"{where} is in TMEM, and no TmemLocate comes before it")
         elif name in ("results", "sources") and not value:

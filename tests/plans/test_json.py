@@ -139,6 +139,9 @@ def nested(depth):
         ("sparse_kernel", ["TmemMma", "descriptor"], 1 << 32, "descriptor is"),
         ("sparse_kernel", ["TmemCopy", "shape"], "128x128b ", "shape is"),
         ("sparse_kernel", ["TmemRelinquish", "cta_group"], 2, "cta_group is 2"),
+        ("sparse_kernel", ["TmemLoad", "address", "jumps"], [{"count": 1, "stride": 4}], 'beside jumps, is "tmem"'),
+        ("moving_window", ["Load", "address", "jumps"], [{"count": "k", "stride": 4}], 'jumps[0].count is "k"'),
+        ("moving_window", ["Load", "address", "jumps"], [{"count": 1, "stride": -4}], "jumps[0].stride is -4"),
         ("splat_to_multimem", ["Constant", "value"], 1 << 32, "value is"),
     ],
     ids=lambda value: str(value)[:30],
@@ -193,3 +196,14 @@ def test_a_negative_number_moves_an_address_backwards(back):
     plan, source = la.Plan.from_json(changed(there_and_back, "moving_window")), np.arange(4 * 64).reshape(4, 64)
     assert_array_equal(la.simulate(plan, {"src": source, "j": 32})["dst"], source[:, 32:48])
     assert re.search("0xfffffff[bc]u|4294967292", la.get_backend("cuda").source(plan))
+
+
+def test_an_address_with_jumps_is_read_and_written():
+    def jump(document):
+        address = first(document, "Load")["address"]
+        address |= {"offset": ["+", address["offset"], ["*", "j", -4]], "jumps": [{"count": "j", "stride": 4}]}
+
+    text = changed(jump, "moving_window")
+    plan, source = la.Plan.from_json(text), np.arange(4 * 64).reshape(4, 64)
+    assert_array_equal(la.simulate(plan, {"src": source, "j": 32})["dst"], source[:, 32:48])
+    assert first(json.loads(plan.to_json()), "Load")["address"]["jumps"] == [{"count": "j", "stride": 4}]
