@@ -1,4 +1,4 @@
-"""How planning grows with the length of a Kernel, and whether memory stays flat over a million checks."""
+"""How planning grows with the length of a Kernel and the size of a window's matrix, and memory over many checks."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import layoutalg as la
 from benchmarks.measure import duration, timed
 
 STEPS = (10, 100)
+SIDES = (1024, 65536)
 CHECKS = 1_000_000
 
 
@@ -25,7 +26,7 @@ def matmul(steps: int) -> la.Kernel:
     return la.Kernel([*ops, la.Copy(d, la.GmemTile(d.shape, "f32", name="out"))])
 
 
-def _peak_bytes(kernel: la.Kernel) -> int:
+def _peak_bytes(kernel: la.Kernel | la.Copy) -> int:
     tracemalloc.start()
     try:
         la.plan(kernel)
@@ -46,6 +47,30 @@ def kernels_report() -> Iterator[str]:
 
     for kernel, *seconds in zip(kernels, best(la.check, 30), best(la.plan, 4), strict=True):
         yield f"| {len(kernel.ops)} | {' | '.join(map(duration, seconds))} | {_peak_bytes(kernel) / 2**20:.1f} MiB |"
+
+
+def _window_copies(side: int) -> dict[str, la.Copy]:
+    rows, columns = la.DynamicSlice("i", 128, 128, side - 128), la.DynamicSlice("j", 64, 64, side - 64)
+    blocks = la.Layout({"d0": [(8, 64), (side // 8, 8 * side)], "d1": [(64, 1), (side // 64, 512)]})
+    plain, tiled = la.GmemTile((side, side), "bf16"), la.GmemTile((side, side), "bf16", layout=blocks)
+    shared = la.SmemTile((128, 64), "bf16")
+    return {
+        "Load, fixed": la.Copy(plain[-128:, -64:], shared),
+        "Load, moving": la.Copy(plain[rows, columns], shared),
+        "Store, moving columns, transposed matrix": la.Copy(shared, plain.T[:128, columns]),
+        "Reduction, moving rows, tiled matrix": la.Copy(shared, tiled[rows, :64], reduce="add"),
+    }
+
+
+def windows_report() -> Iterator[str]:
+    yield f"| A 128x64 window: `plan`, and its peak memory | {' | '.join(f'In {side}²' for side in SIDES)} |"
+    yield "|---|---|---|"
+    small, large = map(_window_copies, SIDES)
+    for name in small:
+        ops = small[name], large[name]
+        seconds = map(min, *([timed(la.plan, [op])[0] for op in ops] for _ in range(5)))
+        cells = (f"{duration(s)}, {_peak_bytes(op) / 2**20:.1f} MiB" for op, s in zip(ops, seconds, strict=True))
+        yield f"| {name} | {' | '.join(cells)} |"
 
 
 def _distinct_mma(number: int) -> la.Mma:

@@ -15,12 +15,14 @@ from layoutalg.hardware.memory import TMEM_LANE_STRIDE, WORD_BITS
 from layoutalg.hardware.reductions import reduction_forms
 from layoutalg.hardware.targets import Target, targets_with
 from layoutalg.ir.operations import Copy, ReduceLoad
-from layoutalg.planning import dynamic, points
+from layoutalg.planning import dynamic, points, tmem_alignment
+from layoutalg.planning.moves import moves_of
 from layoutalg.tiles import Fragment, GmemTile, SmemTile, Tile
 from layoutalg.tiles.tile import is_whole, label, may_overlap
 
 MAX_ELEMENTS = 1 << 20
-MAX_GLOBAL = 1 << 31  # bytes, and elements
+MAX_GLOBAL = 1 << 40  # bytes, and elements
+MAX_SPAN = 1 << 31  # bytes from a view's first address to its last; also a run-time start's bound
 
 
 def is_tensor_core_copy(op: Copy) -> bool:
@@ -71,10 +73,21 @@ def _excess(tile: Tile) -> str:
     if tile.size > MAX_ELEMENTS:
         return f"has {tile.size} elements, and one copy moves at most {MAX_ELEMENTS}: copy it in slices"
     if isinstance(tile, GmemTile):
-        whole = max(tile.nbytes, prod(tile.storage.shape))
-        return f"spans {whole} bytes or elements, and the limit is {MAX_GLOBAL}" * (whole > MAX_GLOBAL)
+        return _global_excess(tile)
     whole = prod(tile.storage.shape) if tile.storage.splat else tile.storage.layout.size
     return f"has {whole} places on the chip, and the limit is {2 * MAX_ELEMENTS}" * (whole > 2 * MAX_ELEMENTS)
+
+
+def _global_excess(tile: GmemTile) -> str:
+    nbytes = tile.nbytes
+    if (whole := max(nbytes, prod(tile.storage.shape))) > MAX_GLOBAL:
+        return f"spans {whole} bytes or elements, and the limit is {MAX_GLOBAL}"
+    for moving in (span.dynamic for span in tile.spans if span.dynamic):
+        if moving.max_start >= MAX_SPAN:
+            return f"has starts of {moving.name!r} up to {moving.max_start}, and the limit is {MAX_SPAN - 1}"
+    if nbytes > MAX_SPAN and (apart := points.spread(tile) * tile.storage.element.bits // 8) >= MAX_SPAN:
+        return f"has elements {apart} bytes apart, and the limit for one copy is {MAX_SPAN - 1}: copy it in slices"
+    return ""
 
 
 def operand_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
@@ -140,7 +153,7 @@ def needs_pairs(op: Copy) -> bool:
 
 def register_route_problems(op: Copy, scratch: int) -> Iterator[Problem]:
     """For a copy through registers whose tiles pair up."""
-    yield from dynamic.movement_problems(op)
+    yield from _start_problems(op)
     for role, tile in op.tiles.items():
         if tile.memory == "tmem" and tile.storage.padded:
             bits = "2 to 5" if tile.dtype == "e2m1" else "0 to 5"
@@ -151,6 +164,10 @@ def register_route_problems(op: Copy, scratch: int) -> Iterator[Problem]:
         yield from _crossing_problems(op.src, op.dst, scratch)
 
 
+def _start_problems(op: Copy | ReduceLoad) -> list[Problem]:
+    return list(dynamic.movement_problems(op)) or list(tmem_alignment.view_problems(op))
+
+
 def _pair_problems(op: Copy, scratch: int) -> Iterator[Problem]:
     src, dst, split = op.src, op.dst, op.src.cta_split
     assert isinstance(dst, GmemTile)
@@ -159,10 +176,10 @@ def _pair_problems(op: Copy, scratch: int) -> Iterator[Problem]:
         middle, before = dst.shape[split] // 2, (slice(None),) * split
         halves = [dst[(*before, slice(middle))], dst[(*before, slice(middle, None))]]
     offsets = [next(points.places(half)) for half in halves]
-    moves = [move for span in dst.spans if span.dynamic for move in (dynamic.shifts(dst, span) or ())[:4096]]
+    odd_moves = any(span.dynamic and (moves := moves_of(dst, span)) and moves.divisor & 1 for span in dst.spans)
     same_parity = all((one ^ other) & 1 == 0 for one, other in zip(offsets[0], offsets[-1], strict=True))
     paired = all(set(half) == {offset ^ 1 for offset in half} for half in offsets) and same_parity
-    if dst.alignment < 4 or any(move & 1 for move in moves) or not paired:
+    if dst.alignment < 4 or odd_moves or not paired:
         yield rules.REDUCE_VECTOR.problem(f"{label(dst, 'the destination')} is not made of pairs aligned to 4 bytes")
     elif scratch < costs.MIN_SCRATCH and not _reaches_pairs(src, offsets):
         yield _too_little(f"reduce={op.reduce!r} takes pairs of elements that no one thread holds", scratch)
@@ -199,7 +216,7 @@ def row_reduction_problems(op: ReduceLoad, target: Target, scratch: int, paired:
     if reason := _bad_row_reduction(op):
         yield rules.LOAD_REDUCE_OPERANDS.problem(reason)
     elif paired:
-        yield from dynamic.movement_problems(op)
+        yield from _start_problems(op)
         if scratch < costs.MIN_SCRATCH:
             width = op.src.shape[1]
             rows = [{element // width for element in reached} for reached in points.elements_by_warp(op.src)]

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from layoutalg.algebra.digits import evaluate, merge, restrict
 from layoutalg.diagnostics import Fix, Problem
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
 from layoutalg.hardware.memory import TMEM_LANE_STRIDE, VECTOR_BYTES, WORD_BITS
 from layoutalg.ir.operations import Operation
+from layoutalg.planning.moves import MAX_STARTS, cycle_length, moves_of
 from layoutalg.tiles import DynamicSlice, Tile
 from layoutalg.tiles.tile import label, pinned, rebuild
 from layoutalg.tiles.tmem import halves_used
@@ -21,8 +21,6 @@ from layoutalg.tiles.views import Span
 if TYPE_CHECKING:
     from layoutalg.ir.instructions import Instruction
 
-MAX_STARTS = 4096  # that are examined one by one; an axis with a single stride may have any number
-
 
 def variables(ops: Iterable[Operation]) -> dict[str, DynamicSlice]:
     return {s.dynamic.name: s.dynamic for op in ops for tile in op.tiles.values() for s in tile.spans if s.dynamic}
@@ -30,28 +28,6 @@ def variables(ops: Iterable[Operation]) -> dict[str, DynamicSlice]:
 
 def at_starts(op: Operation, starts: dict[str, int]) -> Operation:
     return op.map_tiles(partial(pinned, starts=starts))
-
-
-def shifts(tile: Tile, span: Span) -> Sequence[int] | None:
-    """How far the layout's values move at each start, before any swizzle; None if they do not all move alike."""
-    assert span.dynamic
-    digits, starts = merge(tile.storage.layout.digits[span.axis]), span.dynamic.starts
-    if len(digits) == 1 and digits[0][1] > 0:
-        return range(0, starts.stop * digits[0][1], starts.step * digits[0][1])
-    if len(starts) > MAX_STARTS:
-        return None
-
-    def window(start: int) -> tuple[int, Any]:
-        base = evaluate(digits, start)
-        return restrict(digits, start, span.size) or (
-            base,
-            [evaluate(digits, start + at) - base for at in range(span.size)],
-        )
-
-    windows = [window(span.start + start) for start in starts]
-    if any(steps != windows[0][1] for _, steps in windows):
-        return None
-    return [base - windows[0][0] for base, _ in windows]
 
 
 def _granule(tile: Tile) -> tuple[int, str]:
@@ -72,16 +48,20 @@ def movement_problems(op: Operation) -> Iterator[Problem]:
     """For loads and stores, where a start becomes an amount that is added to every address."""
     for role, tile in op.tiles.items():
         for span in tile.spans:
-            if span.dynamic:
-                moves, (granule, unit) = shifts(tile, span), _granule(tile)
-                sample = moves[:MAX_STARTS] if moves else ()
-                in_lanes = tile.memory == "tmem" and any(not 0 <= move < TMEM_LANE_STRIDE // 2 for move in sample)
-                if moves is None or in_lanes or any(move % granule for move in sample):
-                    yield DYNAMIC_SLICE_STEP.problem(
-                        f"starts of {span.dynamic.name!r} that are multiples of {span.dynamic.multiple_of} do not move "
-                        f"{label(tile, role)} by whole {unit}" + ", but to other lanes" * in_lanes,
-                        partial(_coarser, op, span.dynamic),
-                    )
+            if span.dynamic and (fault := _bad_moves(tile, span, label(tile, role))):
+                yield DYNAMIC_SLICE_STEP.problem(
+                    f"starts of {span.dynamic.name!r} that are multiples of {span.dynamic.multiple_of} {fault}",
+                    partial(_coarser, op, span.dynamic),
+                )
+
+
+def _bad_moves(tile: Tile, span: Span, name: str) -> str:
+    if (length := cycle_length(tile, span)) > MAX_STARTS:
+        return f"meet the layout of {name} in {length} ways before they repeat, and the limit is {MAX_STARTS}"
+    moves, (granule, unit) = moves_of(tile, span), _granule(tile)
+    if moves and tile.memory == "tmem" and moves.longest >= TMEM_LANE_STRIDE // 2:
+        return f"do not move {name} by whole {unit}, but to other lanes"
+    return f"do not move {name} by whole {unit}" if moves is None or moves.divisor % granule else ""
 
 
 def _coarser(op: Operation, moving: DynamicSlice) -> Iterator[Fix]:

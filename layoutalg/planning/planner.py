@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
-from numpy.typing import ArrayLike, NDArray
 
-from layoutalg.diagnostics import LayoutError, VerificationError
+from layoutalg.diagnostics import LayoutError, Report, VerificationError
+from layoutalg.diagnostics.rules.copies import COPY_TOO_LARGE, TMEM_ACCESS_ALIGNMENT
 from layoutalg.diagnostics.rules.kernels import PLAN_WRONG
 from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, VECTOR_BYTES, round_up
 from layoutalg.hardware.targets import target_of
@@ -19,14 +19,15 @@ from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy, Kernel, Operation, ReduceLoad
 from layoutalg.ir.plan import Plan, Step
 from layoutalg.ir.program import CONTROL, SCRATCH, Binding, Buffer, Program
-from layoutalg.planning import dynamic
+from layoutalg.planning import dynamic, tmem_alignment
 from layoutalg.planning.allocation import Allocation, owned_columns
 from layoutalg.planning.checking import Setting, check, issue, settle
 from layoutalg.planning.copy_rules import is_tensor_core_copy
 from layoutalg.planning.movement import views
-from layoutalg.planning.movement.code import Code
+from layoutalg.planning.movement.code import MAX_COST, Code, OverBudget
 from layoutalg.planning.movement.copies import Registers, expand_copy
 from layoutalg.planning.movement.row_reductions import expand_reduce_load
+from layoutalg.planning.movement.starts import of_start
 from layoutalg.planning.placement import CONTROL_BYTES, place_tmem
 from layoutalg.planning.synchronisation import Synchroniser, issuer
 from layoutalg.sim.interface import Mismatch
@@ -35,9 +36,14 @@ from layoutalg.sim.verify import verify
 from layoutalg.tiles import Fragment, GmemTile, SmemTile, TmemTile
 from layoutalg.tiles.tile import is_whole
 
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
 
 def plan(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int | None = None) -> Plan:
     """Instructions that do `op`, verified on the simulator. Raises `LayoutError`, with `check`'s report, if none can.
+
+    It also refuses a copy whose instructions turn out too many, which `check` cannot see.
 
     >>> from layoutalg import Copy, Fragment, TmemTile
     >>> plan(Copy(TmemTile((128, 64), "f32"), Fragment((128, 64), "f32", "TCGEN05"))).counts()
@@ -46,7 +52,7 @@ def plan(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int 
     report = check(op, target=target, scratch_bytes=scratch_bytes)
     if not report.ok:
         raise LayoutError(report)
-    made = attrs.evolve(expand(settle(op, target_of(target), scratch_bytes, [])), report=report)
+    made = _with_report(expand(settle(op, target_of(target), scratch_bytes, [])), report)
     try:
         verify(made)
     except (Mismatch, LayoutError) as error:
@@ -88,7 +94,14 @@ def restore(text: str | bytes) -> Plan:
         verify(stored)
     except (Mismatch, LayoutError) as error:
         raise PLAN_WRONG.error(f"the stored plan fails verification: {error}") from error
-    return attrs.evolve(stored, report=report)
+    return _with_report(stored, report)
+
+
+def _with_report(made: Plan, report: Report) -> Plan:
+    """`check`'s warnings, and the one that may show only in the instructions."""
+    if TMEM_ACCESS_ALIGNMENT.code not in report.codes:
+        report = Report([*report.problems, *tmem_alignment.instruction_problems(made.program)])
+    return attrs.evolve(made, report=report)
 
 
 def expand(setting: Setting) -> Plan:
@@ -100,7 +113,13 @@ def expand(setting: Setting) -> Plan:
     codes, outputs = [], []
     for op in ops:
         code = Code(setting.target, views.atom_bits(list(op.tiles.values())), setting.scratch, next_register)
-        _expand_operation(code, op, registers, setting)
+        try:
+            _expand_operation(code, op, registers, setting)
+        except OverBudget:
+            raise COPY_TOO_LARGE.error(
+                f"the instructions for {' to '.join(map(name_of, op.tiles.values()))} would cost more than the limit "
+                f"of {MAX_COST}: copy in slices, or allow more than {setting.scratch} bytes of scratch"
+            ) from None
         codes.append(code)
         outputs.append(tuple(Binding(name_of(t), registers[name_of(t)]) for t in op.writes if isinstance(t, Fragment)))
         next_register = code.next_register
@@ -162,7 +181,7 @@ def _issue_at_any_start(op: Operation, setting: Setting) -> list[Instruction]:
     instructions = issue(dynamic.at_starts(op, {}), setting)
     for name, moving in dynamic.variables([op]).items():
         by_address = zip(*(offsets({name: start}) for start in moving.starts), strict=True)
-        terms = iter([views.of_start(moving, [value - values[0] for value in values]) for values in by_address])
+        terms = iter([of_start(moving, [value - values[0] for value in values]) for values in by_address])
         instructions = [
             dynamic.with_offsets(instruction, lambda offset, terms=terms: binary("+", offset, next(terms)))  # type: ignore[misc]
             for instruction in instructions

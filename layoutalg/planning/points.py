@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 
-from layoutalg.algebra.digits import evaluate, sums
+from layoutalg.algebra.digits import bounds, evaluate, restrict, sums
 from layoutalg.algebra.xor import scramble
 from layoutalg.hardware.memory import LANES, THREADS, TMEM_LANE_STRIDE, WARPS
 from layoutalg.tiles import Tile
@@ -23,6 +23,22 @@ def places(tile: Tile, spans: Sequence[Span] | None = None) -> Iterator[list[int
         values = [value + step for value in values for step in steps]
     for shift in sums(sum(layout.digits[len(tile.shape) :], ())):
         yield [scramble(layout.xor, value + shift) for value in values] if layout.xor else [v + shift for v in values]
+
+
+def spread(tile: Tile) -> int:
+    """The distance between the least and the greatest of the layout's values in the view."""
+    layout, total = tile.storage.layout, 0
+    if layout.xor:
+        values = next(places(tile))
+        return max(values) - min(values)
+    for span in tile.spans:
+        digits = layout.digits[span.axis]
+        if window := restrict(digits, span.start, span.size):
+            values = list(bounds(window[1]))
+        else:
+            values = [evaluate(digits, at) for at in range(span.start, span.start + span.size)]
+        total += max(values) - min(values)
+    return total
 
 
 def holdings(fragment: Tile) -> list[list[int]]:

@@ -20,6 +20,7 @@ from layoutalg.hardware.memory import (
     TMEM_HALF_QUARTER,
     TMEM_LANE_STRIDE,
     TMEM_LANES,
+    VECTOR_BYTES,
     WORD_BITS,
 )
 from layoutalg.hardware.transfers import tmem_transfer
@@ -69,6 +70,11 @@ class _Stamps:
     def __init__(self, size: int) -> None:
         self.time, self.thread = np.zeros(size, np.int32), np.zeros(size, np.int16)
 
+    def reserve(self, size: int) -> None:
+        """Makes room for more bytes. The last is never given out, so it holds what was done to the whole buffer."""
+        if size >= len(self.time):
+            self.time, self.thread = (np.pad(stamps, (0, size + 1), "edge") for stamps in (self.time, self.thread))
+
     def latest(self, places: Any, threads: Any) -> int:
         """The last time that another thread touched `places`."""
         others = (self.thread[places] != threads) | (threads == _SEVERAL)
@@ -94,6 +100,7 @@ class Synchroniser:
         self._barrier = _Barrier(0, {})
         self._last_cluster_barrier = self._proxy_fenced = 0
         self._stamps: dict[tuple[str, bool], _Stamps] = {}
+        self._vectors: dict[str, dict[int, int]] = {}  # of each global buffer, numbered as they are first touched
         self._engine_reads: dict[str, NDArray[np.int32]] = {}
 
         def grid() -> NDArray[np.int32]:
@@ -142,21 +149,23 @@ class Synchroniser:
 
     def _before_access(self, access: Access, moving: bool) -> None:
         name, writing = access.address.buffer, not isinstance(access, ir.Load | ir.LoadMatrix)
-        across = self._cta_group == 2 and access.address.space != "shared"
+        shared = access.address.space == "shared"
+        across = self._cta_group == 2 and not shared
         offsets, size = self._threads.offsets(access)
         givers = np.flatnonzero(offsets[: None if across else THREADS] >= 0)
-        places: Any = (offsets[givers, None] + np.arange(size)).reshape(-1)
-        threads: Any = _SEVERAL if isinstance(access, ir.LoadMatrix | ir.StoreMatrix) else givers.repeat(size)
-        if moving:
-            places, threads = slice(None), _SEVERAL
+        places: Any = slice(None)
+        threads: Any = _SEVERAL
+        if not moving:
+            starts = offsets[givers] if shared else self._renumbered(access.address, offsets[givers])
+            places = (starts[:, None] + np.arange(size)).reshape(-1)
+            threads = _SEVERAL if isinstance(access, ir.LoadMatrix | ir.StoreMatrix) else givers.repeat(size)
         if writing and name in self._engine_reads:
             self._complete(int(self._engine_reads[name][places].max(initial=0)))
+        self._make_stamps(name, writing)
         rivals = [self._stamps[key] for key in ((name, True), (name, not writing)) if key in self._stamps]
         latest = max((stamps.latest(places, threads) for stamps in rivals), default=0)
         if latest > (self._last_cluster_barrier if across else self._barrier.time):
             self._barrier_after(latest, cluster=across)
-        if (name, writing) not in self._stamps:
-            self._stamps[name, writing] = _Stamps(self._buffers[name].size)
         stamps, time = self._stamps[name, writing], self._now
 
         def stamp() -> None:
@@ -164,6 +173,23 @@ class Synchroniser:
             stamps.stamp(places, threads, time, settled)
 
         self._record(stamp, writing)
+
+    def _renumbered(self, address: ir.Address, offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Offsets as if a global buffer had only the vectors touched so far, so that its size costs nothing."""
+        if isinstance(address, ir.FarAddress):
+            offsets = offsets + sum(int(self._threads.values(jump.count)[0]) * jump.stride for jump in address.jumps)
+        numbers = self._vectors.setdefault(address.buffer, {})
+        vectors, within = np.divmod(offsets, VECTOR_BYTES)  # an access is aligned, so it lies in one vector
+        found = [numbers.setdefault(vector, len(numbers)) for vector in vectors.tolist()]
+        return np.array(found, np.int64) * VECTOR_BYTES + within
+
+    def _make_stamps(self, name: str, writing: bool) -> None:
+        buffer = self._buffers[name]
+        size = buffer.size if buffer.space == "shared" else VECTOR_BYTES * len(self._vectors.get(name, ()))
+        if (name, writing) not in self._stamps:
+            self._stamps[name, writing] = _Stamps(size + 1)
+        for key in self._stamps.keys() & {(name, True), (name, False)}:
+            self._stamps[key].reserve(size)
 
     def _before_tmem(self, access: ir.TmemLoad | ir.TmemLoadReduce | ir.TmemStore, moving: bool) -> None:
         self._locate()

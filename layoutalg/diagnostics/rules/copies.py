@@ -101,6 +101,14 @@ TMEM_PADDED_BITS = Rule(
     passing='la.Copy(la.GmemTile((128, 64), "e2m1"), la.TmemTile((128, 64), "e2m1", packing=8))',
     severity="warning",
 )
+TMEM_ACCESS_ALIGNMENT = Rule(
+    "tmem-access-alignment",
+    "unconfirmed",
+    "the manual gives no column alignment for tcgen05.ld and .st; other libraries start them at multiples of 4",
+    failing='la.Copy(la.TmemTile((128, 64), "f32")[:, 3:35], la.Fragment((128, 32), "f32", "TCGEN05"))',
+    passing='la.Copy(la.TmemTile((128, 64), "f32")[:, 4:36], la.Fragment((128, 32), "f32", "TCGEN05"))',
+    severity="warning",
+)
 LOAD_REDUCE_TARGET = Rule(
     "load-reduce-target",
     "hardware",

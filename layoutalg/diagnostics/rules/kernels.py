@@ -67,7 +67,7 @@ DYNAMIC_SLICE_STEP = Rule(
     failing='t = la.TmemTile((128, 128), "f16", packing=2)\n'
     'la.Copy(t[:, la.DynamicSlice("j", 64, multiple_of=1, max_start=64)], la.Fragment((128, 64), "f16", "TCGEN05"))',
     passing='t = la.TmemTile((128, 128), "f16", packing=2)\n'
-    'la.Copy(t[:, la.DynamicSlice("j", 64, multiple_of=2, max_start=64)], la.Fragment((128, 64), "f16", "TCGEN05"))',
+    'la.Copy(t[:, la.DynamicSlice("j", 64, multiple_of=8, max_start=64)], la.Fragment((128, 64), "f16", "TCGEN05"))',
 )
 UNNAMED_TILE = Rule(
     "unnamed-tile",

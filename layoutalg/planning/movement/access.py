@@ -12,7 +12,7 @@ from layoutalg.hardware import costs
 from layoutalg.hardware.memory import THREADS, VECTOR_BYTES
 from layoutalg.hardware.transfers import MATRIX_SHAPES
 from layoutalg.ir.index import WORD_MASK, Index, binary
-from layoutalg.ir.instructions import Address, Load, LoadMatrix, Reduce, Space, Store, StoreMatrix
+from layoutalg.ir.instructions import Address, FarAddress, Jump, Load, LoadMatrix, Reduce, Space, Store, StoreMatrix
 from layoutalg.planning.movement.arrange import arrange
 from layoutalg.planning.movement.code import NOTHING, Code, Held, Ints
 from layoutalg.planning.movement.division import Batch, by_matrices, by_vectors, staggered
@@ -29,6 +29,7 @@ class Memory(NamedTuple):
     xor: tuple[int, ...] = ()  # its swizzle, on bytes
     shift: Index = 0  # bytes added at run time
     conflict_cost: int = costs.BANK_CONFLICT
+    jumps: tuple[Jump, ...] = ()  # to where `addresses` count from, in a buffer too large for 32-bit offsets
 
     def table(self, atoms: Ints) -> Ints:
         """The address of each [thread, position]."""
@@ -169,7 +170,8 @@ def _addresses(code: Code, memory: Memory, batch: Batch) -> Iterator[tuple[Addre
         lanes = np.arange(len(given))
         rows = rows[:, lanes // 32 * 32 + lanes % np.count_nonzero(given[batch.active][:32])]
     for offset in formulas(rows, batch.active, memory.xor):
-        yield Address(memory.space, memory.buffer, binary("+", offset, memory.shift)), when
+        place = memory.space, memory.buffer, binary("+", offset, memory.shift)
+        yield (FarAddress(*place, memory.jumps) if memory.jumps else Address(*place)), when
 
 
 def _first_equal_columns(table: Ints) -> Ints:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ T = TypeVar("T")
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 NOTHING = -1
+MAX_COST = 1 << 18  # of one copy; time to plan and verify goes with it
 
 
 class Held(NamedTuple):
@@ -27,8 +27,8 @@ class Held(NamedTuple):
     where: Ints
 
 
-class _TooDear(Exception):
-    """A trial has come to cost more than a route that is already known."""
+class OverBudget(Exception):
+    """A trial has come to cost more than a route that is already known, or than `MAX_COST`."""
 
 
 class Code:
@@ -46,7 +46,7 @@ class Code:
         self.bank_conflicts = 0
         self._constants: dict[int, int] = {}
         self._issued = 0
-        self._ceiling: float = inf
+        self._ceiling = MAX_COST
         self.patterns: dict[Hashable, Any] = {}  # what `arrange` has worked out; all trials share it
 
     @property
@@ -65,12 +65,12 @@ class Code:
         self.instructions.append(instruction)
         self._issued += costs.cost_of(instruction.NAME)
         if self._issued > self._ceiling:
-            raise _TooDear
+            raise OverBudget
 
     def expect(self, cost: int) -> None:
         """Gives up now if this much more is certain to be too dear."""
         if self._issued + cost > self._ceiling:
-            raise _TooDear
+            raise OverBudget
 
     def constant(self, value: int) -> int:
         if value not in self._constants:
@@ -112,18 +112,18 @@ class Code:
         verdicts = {}
         for name, route in routes:
             trial = self.trial()
-            trial._ceiling = min(trial._ceiling, best[0] if best else inf)
+            trial._ceiling = min(trial._ceiling, best[0] if best else MAX_COST)
             try:
                 result = route(trial)
                 price = trial.cost + (later(trial, result) if later and len(routes) > 1 else 0)
-            except _TooDear:
+            except OverBudget:
                 verdicts[name] = "more"
                 continue
             verdicts[name] = str(price)
             if best is None or price < best[0] + last_wins_ties:
                 best = price, name, trial, result
         if best is None:
-            raise _TooDear
+            raise OverBudget
         price, name, trial, result = best
         losers = "".join(f"; {other} would cost {verdict}" for other, verdict in verdicts.items() if other != name)
         if name:

@@ -100,7 +100,7 @@ class _Mover:
         def route(cover: Cover, trial: Code) -> Ints:
             return exchange(trial, self.shape, tmem.load(trial, cells, cover), atoms)
 
-        options = list(tmem.covers(cells, _cells_to_read(cells, atoms), atoms))
+        options = tmem.covers(cells, _cells_to_read(cells, atoms), atoms, loading=True)
         direct = [cover for cover in options if _stays_in_thread(tmem.atoms_of(cells, cover), atoms)]
         return code.cheapest(_named("tcgen05.ld", direct or options, route), arranging_cost)
 
@@ -112,7 +112,7 @@ class _Mover:
                 atoms = np.maximum(tmem.atoms_of(cells, part), NOTHING)
                 tmem.store(trial, cells, part, self._fetch(trial, atoms))
 
-        options = list(tmem.covers(cells, (cells.atoms >= 0).any(axis=2), held))
+        options = tmem.covers(cells, (cells.atoms >= 0).any(axis=2), held)
         if held is not None:
             options = [cover for cover in options if _stays_in_thread(held, tmem.atoms_of(cells, cover))] or options
         elif not isinstance(self.source, Memory):
@@ -138,7 +138,8 @@ class _Mover:
                 routes += in_turn
         elif isinstance(source, Cells) and not needs_pairs(op):
             needed = _cells_to_read(source, np.arange(np.prod(self.shape))[None])
-            routes = _named("tcgen05.ld", list(tmem.covers(source, needed)), partial(self._drained, store, source))
+            options = tmem.covers(source, needed, loading=True)
+            routes = _named("tcgen05.ld", options, partial(self._drained, store, source))
         elif isinstance(source, Memory) and not forms and not _same_vectors(source, memory, self.code):
             routes = [*in_turn, ("threads take the source's vectors in turn", partial(self._dealt, store, source))]
         self.code.cheapest(routes)

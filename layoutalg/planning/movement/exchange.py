@@ -15,10 +15,12 @@ from layoutalg.ir.program import SCRATCH
 from layoutalg.planning.movement import access, irregular_layouts, scratch_layouts
 from layoutalg.planning.movement.access import Memory
 from layoutalg.planning.movement.arrange import arranging_cost
-from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, first_holders, only
+from layoutalg.planning.movement.code import MAX_COST, NOTHING, Bools, Code, Held, Ints, OverBudget, first_holders, only
 from layoutalg.planning.movement.shuffles import by_movmatrix, by_shuffles, find
 
 _NEVER = 1000  # as the price of a bank conflict: more than any number of selects
+_MOST_REGISTERS = 512  # twice what a thread has, and all that a lane of TMEM holds
+_SAMPLE_ROUNDS = 32  # after which the cost of all rounds is foreseen
 
 
 def exchange(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
@@ -66,12 +68,14 @@ def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints)
     writer = Held(first_holders(only(held.atoms, atoms)), held.where)
     if code.scratch_bytes:  # an earlier exchange may still be reading it
         code.add(Barrier())
+    # Registers that spill cost far more than bank conflicts, so a long search for a better layout is not worth it.
+    spills = atoms.shape[1] > _MOST_REGISTERS * code.per_word
     attempts = []
     for memory, block in layouts(code, shape, writer.atoms, atoms):
         trial = code.trial()
         where = _in_rounds(trial, memory._replace(buffer=SCRATCH, conflict_cost=_NEVER), block, writer, atoms)
         attempts.append((trial, where))
-        if not trial.bank_conflicts:
+        if not trial.bank_conflicts or spills:
             break
     trial, where = min(attempts, key=lambda attempt: attempt[0].bank_conflicts)
     return _adopt(trial, where, code)
@@ -105,8 +109,10 @@ def _in_rounds(code: Code, memory: Memory, block: int, writer: Held, reader: Int
     written, read = (np.where(atoms >= 0, rounds[0, atoms], NOTHING) for atoms in (writer.atoms, reader))
     where = np.full(reader.shape, NOTHING)
     numbers = np.unique(read[read >= 0])
-    for number in numbers:
-        if number != numbers[0]:
+    for done, number in enumerate(numbers):
+        if done >= _SAMPLE_ROUNDS and code.cost * len(numbers) > MAX_COST * done:
+            raise OverBudget
+        if done:
             code.add(Barrier())
         sent, received = (np.flatnonzero((side == number).any(axis=0)) for side in (written, read))
         part = Held(np.where(written[:, sent] == number, writer.atoms[:, sent], NOTHING), writer.where[:, sent])

@@ -21,7 +21,7 @@ def thread_index(rows: int) -> Index:
 def formula(values: Ints, active: Bools | None = None, xor: Sequence[int] = (), of: Index | None = None) -> Index:
     """An expression that equals `values[i]` wherever `active[i]`, `i` being the thread unless `of` says otherwise.
 
-    `xor` is a swizzle that the values may have gone through.
+    No active value is negative. `xor` is a swizzle that the values may have gone through.
     """
     index = thread_index(len(values)) if of is None else of
     mask = b"" if active is None or active.all() else active.tobytes()

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import LANES, THREADS, TMEM_HALF_QUARTER, TMEM_LANES, WARPS
+from layoutalg.hardware.memory import LANES, THREADS, TMEM_COLUMN_ALIGNMENT, TMEM_HALF_QUARTER, TMEM_LANES, WARPS
 from layoutalg.hardware.transfers import TMEM_SHAPES, tmem_transfer
 from layoutalg.ir.index import THREAD, Index, binary
 from layoutalg.ir.instructions import Address, TmemLoad, TmemStore, TmemWait
 from layoutalg.planning.movement.arrange import arrange
 from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints
 from layoutalg.planning.movement.formulas import predicate
+from layoutalg.planning.tmem_alignment import unaligned_column
 
 KEEP = -2  # a place of the tile outside the view: a store must put back what it held
 ZERO = -3  # the unused bits of a padded element's byte
@@ -72,11 +73,25 @@ def atoms_of(cells: Cells, cover: Sequence[Transfer]) -> Ints:
     return np.concatenate([transfer.atoms(cells) for transfer in cover], axis=1)
 
 
-def covers(cells: Cells, needed: Bools, partner: Ints | None = None) -> Iterator[Cover]:
-    """Each way to reach the `needed` [lane, column] cells within the tile, the fewest instructions of a shape first.
+def covers(cells: Cells, needed: Bools, partner: Ints | None = None, loading: bool = False) -> list[Cover]:
+    """Each way to reach the `needed` [lane, column] cells within the tile. Aligned ones come first, and so win ties.
 
     `partner` is the register layout on the other side, which can suggest the immediate of 16x32bx2.
     """
+    found = list(_covers_of(cells, needed, partner))
+    if loading and needed.any(axis=0).argmax() % TMEM_COLUMN_ALIGNMENT:  # a load can drop what it does not need
+        groups = np.arange(needed.shape[1]) // TMEM_COLUMN_ALIGNMENT
+        whole_groups = np.logical_or.reduceat(needed, np.unique(groups) * TMEM_COLUMN_ALIGNMENT, axis=1)[:, groups]
+        found += filter(_is_aligned, _covers_of(cells, whole_groups, partner))
+    return sorted(found, key=_is_aligned, reverse=True)
+
+
+def _is_aligned(cover: Cover) -> bool:
+    return all(unaligned_column(*transfer[:4], transfer.column) is None for transfer in cover)
+
+
+def _covers_of(cells: Cells, needed: Bools, partner: Ints | None) -> Iterator[Cover]:
+    """Shape by shape, the fewest instructions first."""
     by_half = needed.reshape(WARPS, 2, TMEM_HALF_QUARTER, -1).any(axis=2)
     columns = np.flatnonzero(by_half.any(axis=(0, 1)))
     first, width = int(columns[0]), int(columns[-1] - columns[0]) + 1

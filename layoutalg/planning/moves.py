@@ -1,0 +1,81 @@
+"""How far a run-time start moves a view's addresses.
+
+Past its slowest digit an axis repeats itself, only further on. So one cycle of starts says what all of them do, however
+long the axis is. Where blocks of 16 elements lie 128 apart, starts 0, 8, 16, 24, ... move a window of 8 by 0, 8, 128,
+136, ...: the cycle is (0, 8), and each further cycle adds 128.
+"""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import Any, NamedTuple
+
+from layoutalg.algebra.digits import Digits, evaluate, extent_of, merge, restrict
+from layoutalg.tiles import Tile
+from layoutalg.tiles.views import Span
+
+MAX_STARTS = 4096  # that are examined one by one
+
+
+class Moves(NamedTuple):
+    """The distance from the first start's addresses to those of each of `starts` starts. It may be negative."""
+
+    cycle: tuple[int, ...]
+    per_cycle: int
+    starts: int
+
+    def at(self, number: int) -> int:
+        cycles, within = divmod(number, len(self.cycle))
+        return self.cycle[within] + cycles * self.per_cycle
+
+    @property
+    def divisor(self) -> int:
+        """What every move is a multiple of; 0 if nothing moves."""
+        return gcd(*self.cycle, self.per_cycle)
+
+    @property
+    def longest(self) -> int:
+        """The greatest distance, in either direction."""
+        last_cycle = map(self.at, range(self.starts - len(self.cycle), self.starts))
+        return max(map(abs, (*self.cycle, *last_cycle)))
+
+    def scaled(self, numerator: int, denominator: int) -> Moves:
+        cycle = tuple(move * numerator // denominator for move in self.cycle)
+        return Moves(cycle, self.per_cycle * numerator // denominator, self.starts)
+
+
+def cycle_length(tile: Tile, span: Span) -> int:
+    """How many starts of a dynamic span have to be examined."""
+    assert span.dynamic
+    period = extent_of(merge(tile.storage.layout.digits[span.axis])[:-1])
+    return min(period // gcd(period, span.dynamic.multiple_of), _count(span))
+
+
+def moves_of(tile: Tile, span: Span) -> Moves | None:
+    """In the layout's values, before any swizzle. None unless all elements move alike, in a short enough cycle."""
+    assert span.dynamic
+    digits, step = merge(tile.storage.layout.digits[span.axis]), span.dynamic.multiple_of
+    length = cycle_length(tile, span)
+    if length > MAX_STARTS:
+        return None
+    starts = range(span.start, span.start + length * step, step)
+    size = min(span.size, extent_of(digits[:-1]))  # a longer window repeats itself too
+    first = _pattern(digits, span.start, size)
+    if any(_pattern(digits, start, size) != first for start in starts[1:]):
+        return None
+    base = evaluate(digits, span.start)
+    per_cycle = evaluate(digits, starts.stop) - base if length < _count(span) else 0
+    return Moves(tuple(evaluate(digits, start) - base for start in starts), per_cycle, _count(span))
+
+
+def _count(span: Span) -> int:
+    assert span.dynamic
+    return span.dynamic.max_start // span.dynamic.multiple_of + 1
+
+
+def _pattern(digits: Digits, start: int, size: int) -> Any:
+    """Where a window's elements lie from its first one: as digits if there are such, and else one by one."""
+    if window := restrict(digits, start, size):
+        return window[1]
+    base = evaluate(digits, start)
+    return [evaluate(digits, start + at) - base for at in range(size)]

@@ -1,0 +1,79 @@
+"""Which `tcgen05.ld` and `.st` rest on an open fact: the manual gives no alignment for their columns.
+
+JAX splits a tile into falling powers of two from a multiple of 4 columns. That is taken to be safe, and any other
+start carries a warning. MMAs and `tcgen05.cp` have been seen to fault, so their rules refuse such starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from layoutalg.algebra.digits import evaluate
+from layoutalg.diagnostics import Problem
+from layoutalg.diagnostics.rules.copies import TMEM_ACCESS_ALIGNMENT
+from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_LANE_STRIDE, WORD_BITS
+from layoutalg.hardware.transfers import TMEM_SHAPES
+from layoutalg.planning import points
+from layoutalg.planning.moves import moves_of
+from layoutalg.tiles import Tile
+from layoutalg.tiles.tile import is_whole, label, local_spans
+
+if TYPE_CHECKING:
+    from layoutalg.ir.operations import Operation
+    from layoutalg.ir.program import Program
+
+
+def unaligned_column(shape: str, num: int, packed: bool, half_offset: int | None, column: int) -> int | None:
+    """A column where this instruction, or its second half, starts and that is not known to be safe."""
+    single = TMEM_SHAPES[shape].columns * num << packed == 1
+    alignment = TMEM_COLUMN_ALIGNMENT // 2 if single else TMEM_COLUMN_ALIGNMENT
+    return next((start for start in (column, column + (half_offset or 0)) if start % alignment), None)
+
+
+def view_problems(op: Operation) -> Iterator[Problem]:
+    """What `check` can tell from the views, before any instruction is chosen."""
+    for role, tile in op.tiles.items():
+        if tile.memory == "tmem" and not is_whole(tile) and (cause := _unaligned_start(tile)):
+            yield TMEM_ACCESS_ALIGNMENT.problem(
+                f"{label(tile, role)} {cause}, so a load or store may start off a multiple of 4 columns"
+            )
+
+
+def _unaligned_start(tile: Tile) -> str:
+    columns = _columns(tile)
+    if starts := [column for column in columns if column % TMEM_COLUMN_ALIGNMENT and column - 1 not in columns]:
+        return f"starts at column {min(starts)}"
+    for span in tile.spans:
+        if span.dynamic and (moves := moves_of(tile, span)) and moves.divisor % (TMEM_COLUMN_ALIGNMENT * WORD_BITS):
+            return f"moves with {span.dynamic.name!r} in steps of less than 4 columns"
+    return ""
+
+
+def _columns(tile: Tile) -> set[int]:
+    layout = tile.storage.layout
+    if layout.xor:
+        places = set(next(points.places(tile)))
+    else:  # axis by axis, since the lanes soon fall together
+        places = {layout.offset}
+        for span in local_spans(tile):
+            indices = range(span.start, span.start + span.size)
+            steps = {evaluate(layout.digits[span.axis], at) % TMEM_LANE_STRIDE for at in indices}
+            places = {place + step for place in places for step in steps}
+    return {place % TMEM_LANE_STRIDE // WORD_BITS for place in places}
+
+
+def instruction_problems(program: Program) -> Iterator[Problem]:
+    """For views that start well, but whose width or register layout splits them at another column."""
+    from layoutalg.ir.accesses import Threads
+    from layoutalg.ir.instructions import TmemLoad, TmemLoadReduce, TmemStore
+
+    threads = Threads(1, program.variables)
+    for access in program.instructions:
+        if isinstance(access, TmemLoad | TmemLoadReduce | TmemStore):
+            first = int(threads.values(access.address.offset)[0]) & 0xFFFF
+            form = access.shape, access.num, getattr(access, "packed", False), access.half_offset
+            if (column := unaligned_column(*form, first)) is not None:
+                where = f'column {column} of "{access.address.buffer}"'
+                yield TMEM_ACCESS_ALIGNMENT.problem(f"a {access.opcode}.{access.shape} starts at {where}")
+                return
