@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.diagnostics.rules.scales import SCALES_VALUE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType
+
+_BYTE_SIGN = 0x80
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, dtype.numpy_name, dtype.numpy_name))
+
+
+def float_limits(held: np.dtype[Any]) -> np.finfo[Any]:
+    """`np.finfo`, for the types that NumPy lacks too."""
+    limits: np.finfo[Any] = ml_dtypes.finfo(held)  # type: ignore[no-untyped-call]
+    return limits
 
 
 def raw_dtype(dtype: DType) -> np.dtype[Any]:
@@ -39,13 +47,27 @@ def from_raw(raw: NDArray[Any], dtype: DType) -> NDArray[Any]:
     return raw.astype(raw_dtype(dtype), copy=False).view(numpy_dtype(dtype))
 
 
+def require_unsigned(raw: NDArray[Any], dtype: DType, what: str) -> None:
+    """Refuses the bits of a negative ue4m3. NumPy holds that type as e4m3, which has a sign."""
+    if dtype.name == "ue4m3" and raw.max(initial=0) >= _BYTE_SIGN:
+        place = tuple(int(at) for at in np.unravel_index((raw >= _BYTE_SIGN).argmax(), raw.shape))
+        raise SCALES_VALUE.error(
+            f"element {place} of {what} is {from_raw(raw, dtype)[place]}, which has the sign bit that ue4m3 lacks"
+        )
+
+
+def may_be_bits(held: np.dtype[Any], dtype: DType) -> bool:
+    """Whether integers of type `held` may be `dtype`'s bits, which would stand for other numbers."""
+    same_width = held.kind in "iu" and held.itemsize == raw_dtype(dtype).itemsize
+    return same_width and held.name != dtype.numpy_name
+
+
 def _convert_exactly(given: NDArray[Any], dtype: DType, what: str) -> NDArray[Any]:
     if given.dtype.kind in "OUScmM" or given.dtype.type is np.void:
         raise BAD_ARGUMENT.error(f"{what} holds {given.dtype}, not real numbers")
     # ml_dtypes cannot cast between every pair of its own types, but all of them fit in float64.
     wide = given if given.dtype.kind in "iu" else given.astype(np.float64)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with np.errstate(all="ignore"):
         converted = wide.astype(numpy_dtype(dtype))
         changed = (converted.astype(wide.dtype) != wide) | (converted.astype(np.float64) != wide.astype(np.float64))
         changed &= ~(np.isnan(wide) & np.isnan(converted.astype(np.float64)))
@@ -54,6 +76,8 @@ def _convert_exactly(given: NDArray[Any], dtype: DType, what: str) -> NDArray[An
         raise BAD_ARGUMENT.error(
             f"{what} holds {wide[place]} at {place}, which {dtype.name} cannot represent; "
             f"round it first with .astype({dtype.numpy_name})"
+            + f", or if these are its bits, use .view({dtype.numpy_name})"
+            * may_be_bits(given.dtype, dtype)
         )
     return converted
 

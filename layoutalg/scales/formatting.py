@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.diagnostics.arguments import flag, integers
-from layoutalg.diagnostics.rules.scales import SCALES_DTYPE, SCALES_SHAPE, SCALES_VALUE
+from layoutalg.diagnostics.rules.scales import SCALES_DTYPE, SCALES_SHAPE
 from layoutalg.hardware.atoms import Atom
-from layoutalg.hardware.bits import numpy_dtype
+from layoutalg.hardware.bits import numpy_dtype, require_unsigned
 from layoutalg.hardware.dtypes import DType
 from layoutalg.hardware.scales import scale_atom
 from layoutalg.scales.tiles import scale_dtype
 from layoutalg.tiles.blocked_arrays import fill_blocks, logical_view, read_blocks, traced_blocks
-from layoutalg.tiles.host import element_type, exact_bits, first_place, host_array, is_traced, pieces
+from layoutalg.tiles.host import element_type, exact_bits, host_array, is_traced, pieces
 
 _SCALES_AT_ONCE = 1 << 16
-_SIGN = 0x80
 
 
 def format_scales(scales: ArrayLike, dtype: Any = None, *, folded: bool = False, pad: bool = True) -> NDArray[Any]:
@@ -103,9 +102,8 @@ def _bits(scales: NDArray[Any], element: DType | None) -> NDArray[np.uint8]:
         bits = np.empty(scales.shape, np.uint8)
         for piece in pieces(scales.shape, _SCALES_AT_ONCE):
             bits[piece] = exact_bits(scales, piece, element, "the scales")
-    if element is not None and element.name == "ue4m3" and bits.max(initial=0) >= _SIGN:
-        place = first_place(bits >= _SIGN, (slice(0, None),) * bits.ndim)
-        raise SCALES_VALUE.error(f"scale {place} is {scales[place]}, which has the sign bit that ue4m3 lacks")
+    if element is not None:
+        require_unsigned(bits, element, "the scales")
     return bits
 
 

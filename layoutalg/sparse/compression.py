@@ -17,26 +17,41 @@ from layoutalg.diagnostics import Fix, LayoutError
 from layoutalg.diagnostics.arguments import flag
 from layoutalg.diagnostics.rules.sparse import SPARSE_NAN, SPARSE_PATTERN, SPARSE_SHAPE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.bits import may_be_bits
 from layoutalg.hardware.dtypes import dtype_of
 from layoutalg.hardware.memory import round_up
 from layoutalg.hardware.metadata import Sparsity, sparsity_of
 from layoutalg.sparse.codes import EMPTY_GROUP, check_codes, describe_group, metadata_of
-from layoutalg.tiles.host import Piece, first_place, matrices, native, native_dtype, pieces, widened
+from layoutalg.tiles.host import (
+    Piece,
+    first_place,
+    matrices,
+    native,
+    native_dtype,
+    pieces,
+    taken_as_numbers,
+    warn,
+    widened,
+)
 
 _GROUPS_AT_ONCE = 1 << 14
 _CROWDED = 0xFF
+_EXACT_IN_FLOAT64 = 2.0**53
 
 
 def prune(dense: ArrayLike, a_dtype: Any, *, kind: str | None = None, pad: bool = False) -> NDArray[Any]:
     """`dense` (..., M, K) with the smaller half of each group set to zero, so that `compress` takes it.
 
     Of equal magnitudes the earlier stays. Under 4:8, a pair counts as the sum of its magnitudes. With `pad`, K need
-    not be a whole number of groups: the last is ranked as if zeros followed it.
+    not be a whole number of groups: the last is ranked as if zeros followed it. Integers as wide as `a_dtype` are
+    ranked as numbers, with a warning, since they may be its bits.
 
     >>> prune([[1, -5, 3, 3]], "bf16").tolist()
     [[0, -5, 3, 0]]
     """
     sparsity, matrix = sparsity_of(a_dtype, kind), _numbers(dense, "the matrix")
+    if may_be_bits(matrix.dtype, element := dtype_of(a_dtype)):
+        warn(taken_as_numbers(matrix, "the matrix", element.numpy_name))
     pruned = np.empty(matrix.shape, native_dtype(matrix))
     for piece in pieces(_group_shape(matrix, sparsity, pad), _GROUPS_AT_ONCE):
         groups = _groups(matrix, piece, sparsity)
@@ -187,10 +202,14 @@ def _group_starts(positions: int) -> NDArray[np.intp]:
 def _magnitudes(groups: NDArray[Any], piece: Piece, sparsity: Sparsity) -> NDArray[Any]:
     """An array [position, group of the piece]."""
     sizes = np.abs(groups.astype(np.float32 if groups.itemsize <= 2 else np.float64))
-    if np.isnan(sizes.max()):
+    if np.isnan(largest := sizes.max()):
         raise SPARSE_NAN.error(f"{describe_group(first_place(np.isnan(sizes).any(axis=-1), piece))} holds NaN")
+    if groups.dtype.kind in "iu" and largest >= _EXACT_IN_FLOAT64 / sparsity.unit:
+        sizes = np.abs(groups.astype(object))  # Python's integers neither round nor overflow
+    elif sparsity.unit == 2 and largest > np.finfo(sizes.dtype).max / 2:
+        sizes /= 2  # so that a pair's sum cannot overflow
     if sparsity.unit == 2:
-        sizes = sizes[..., ::2] / 2 + sizes[..., 1::2] / 2  # halved, so that the sum cannot overflow
+        sizes = sizes[..., ::2] + sizes[..., 1::2]
     return np.ascontiguousarray(sizes.reshape(-1, sizes.shape[-1]).T)
 
 

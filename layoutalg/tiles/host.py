@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.diagnostics import LayoutError
-from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.bits import to_raw
+from layoutalg.diagnostics import LayoutError, Problem
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, BITS_OR_NUMBERS
+from layoutalg.hardware.bits import require_unsigned, to_raw
 from layoutalg.hardware.dtypes import DType, dtype_of
 
 Piece = tuple[slice, ...]
@@ -52,6 +53,19 @@ def matrices(given: Any, what: str) -> NDArray[Any]:
     return array
 
 
+def warn(problem: Problem) -> None:
+    """Shows `problem` at the line that called the public function which calls this."""
+    warnings.warn(str(problem), stacklevel=3)
+
+
+def taken_as_numbers(array: NDArray[Any], what: str, other_type: str) -> Problem:
+    """The warning for integers that may be the bits of `other_type`."""
+    return BITS_OR_NUMBERS.problem(
+        f"the {array.dtype.name} elements of {what} are taken as numbers. If they are the bits of {other_type}, give "
+        "them that type with .view(); if they are numbers, .astype(np.float64) says so"
+    )
+
+
 def pieces(shape: Sequence[int], budget: int) -> Iterator[Piece]:
     """Boxes of at most `budget` points that cover `shape` in row-major order. Each is one run of a C-order array."""
     steps = []
@@ -88,4 +102,7 @@ def native_dtype(array: NDArray[Any]) -> np.dtype[Any]:
 def exact_bits(array: NDArray[Any], piece: Piece, element: DType, what: str) -> NDArray[Any]:
     """The bits of a piece as `element`s. An array of another type is converted only if no value changes."""
     origin = tuple(part.start for part in piece)
-    return to_raw(native(array[piece]), element, f"the part of {what} from {origin} on" if any(origin) else what)
+    part = f"the part of {what} from {origin} on" if any(origin) else what
+    raw = to_raw(native(array[piece]), element, part)
+    require_unsigned(raw, element, part)
+    return raw

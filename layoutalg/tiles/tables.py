@@ -14,7 +14,7 @@ from layoutalg.algebra.tables import scramble_all
 from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.algebra import COORDINATE, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.bits import from_raw, read_bits, to_raw, write_bits
+from layoutalg.hardware.bits import from_raw, read_bits, require_unsigned, to_raw, write_bits
 from layoutalg.hardware.memory import THREADS, TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, WORD_BITS
 from layoutalg.tiles.tile import Tile, local_spans
 
@@ -54,6 +54,7 @@ def pack(tile: Tile, array: ArrayLike, nbytes: int) -> NDArray[np.uint8]:
     raw, places = to_raw(array, element), bit_addresses(tile)[0]
     if raw.shape != places.shape:
         raise BAD_ARGUMENT.error(f"the array has shape {raw.shape}, and the tile holds {places.shape}")
+    require_unsigned(raw, element, "the array")
     data = np.zeros(nbytes, np.uint8)
     write_bits(data, places, element.bits, raw)
     if (lost := read_bits(data, places, element.bits) != raw).any():

@@ -4,6 +4,7 @@ import ast
 import importlib
 import pkgutil
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -18,9 +19,13 @@ def report_of(source):
     namespace = {"la": la, "np": np}
     try:
         exec(compile(ast.Module(body, []), "<example>", "exec"), namespace)
-        value = eval(compile(ast.Expression(last.value), "<example>", "eval"), namespace)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            value = eval(compile(ast.Expression(last.value), "<example>", "eval"), namespace)
     except la.LayoutError as error:
         return error.report
+    if warned := [code for warning in caught for code in re.findall(r"warning\[(.+?)\]", str(warning.message))]:
+        return la.Report(catalogue()[code].problem("a Python warning") for code in warned)
     if isinstance(value, la.Copy | la.Mma | la.ReduceLoad | la.Kernel):
         return la.check(value)
     value = getattr(value, "report", value)

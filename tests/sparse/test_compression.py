@@ -27,6 +27,7 @@ def small_integers(shape, held):
     return np.random.default_rng(0).integers(-4, 5, shape).astype(np.float32).astype(held)
 
 
+@pytest.mark.filterwarnings("ignore:.*bits-or-numbers")
 @pytest.mark.parametrize("held", HELD)
 @pytest.mark.parametrize("dtype", PATTERNS)
 def test_prune_compress_and_decompress(dtype, held):

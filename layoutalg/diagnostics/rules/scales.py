@@ -30,3 +30,11 @@ SCALES_VALUE = Rule(
     failing='la.scales.format_scales(np.full((128, 4), -1.0), "ue4m3")',
     passing='la.scales.format_scales(np.full((128, 4), 1.0), "ue4m3")',
 )
+SCALES_UNDERFLOW = Rule(
+    "scales-underflow",
+    "hardware",
+    "a block's scale has a smallest value, and elements far below it round to zero",
+    failing='la.scales.quantize(np.full((128, 16), 1e-4), "nvfp4")',
+    passing='la.scales.quantize(np.full((128, 16), 1e-4) / (1e-4 / 2688), "nvfp4")',
+    severity="warning",
+)

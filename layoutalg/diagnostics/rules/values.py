@@ -16,3 +16,11 @@ UNKNOWN_NAME = Rule(
     failing='la.GmemTile((8, 8), "bfloat61")',
     passing='la.GmemTile((8, 8), "bfloat16")',
 )
+BITS_OR_NUMBERS = Rule(
+    "bits-or-numbers",
+    "layoutalg",
+    "types that NumPy lacks are often kept as integers of the same width, and an array does not say whether it is one",
+    failing='la.sparse.prune(np.array([[0x4080, 0x4040, 0xBDCD, 0xBE4D]], np.uint16), "bf16")',
+    passing='la.sparse.prune(np.array([[4, 3, -0.1, -0.2]]), "bf16")',
+    severity="warning",
+)
