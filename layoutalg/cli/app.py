@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import io
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -12,7 +16,7 @@ import click
 from layoutalg.cli import output
 from layoutalg.diagnostics import LayoutError, VerificationError
 from layoutalg.diagnostics.arguments import fold, suggestion
-from layoutalg.diagnostics.rules.cli import USAGE
+from layoutalg.diagnostics.rules.cli import FILE, USAGE
 
 # Each command's module and summary. Listing the summaries here lets `--help` import none of them.
 _COMMANDS = {
@@ -26,6 +30,39 @@ _COMMANDS = {
     "explain": ("explain", "Explain a problem's code, or an error from JAX."),
 }
 _INTERRUPTED = 130
+_WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def _plain_failures() -> Iterator[None]:
+    """Escapes the arguments that click quotes, and makes one line of a failure of the system, such as a full disk."""
+    try:
+        try:
+            yield
+        finally:
+            if sys.stdout is not None:
+                sys.stdout.flush()
+    except click.ClickException as error:
+        error.message = output.escaped(error.message)  # type: ignore[misc]
+        raise
+    except OSError as error:
+        if error.errno == errno.EPIPE:  # the reader has seen enough, and click ends quietly
+            raise
+        writing_output = error.filename is None and error.errno in _WRITE_FAULTS
+        message = f"cannot write the output: {error.strerror}" if writing_output else str(error)
+        with suppress(OSError):
+            output.refusal(FILE.error(message), as_json=False)
+        _discard_unwritten_output()
+        raise click.exceptions.Exit(output.UNREADABLE) from error
+
+
+def _discard_unwritten_output() -> None:
+    """Python flushes both streams as it exits, and would report the same failure again."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Commands(click.Group):
@@ -44,6 +81,11 @@ class _Commands(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
+    @_plain_failures()
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args)
+
+    @_plain_failures()
     def invoke(self, ctx: click.Context) -> Any:
         as_json = "--json" in ctx.args
         for stream in (sys.stdout, sys.stderr):

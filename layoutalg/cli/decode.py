@@ -85,7 +85,7 @@ def decode(
         output.say_json({"ok": ok, "readings": [_data(*reading) for reading in readings]})
     else:
         for decoded, report in readings:
-            output.say(click.style(str(decoded), bold=True))
+            output.say(output.Styled(str(decoded), bold=True))
             output.say_problems(report)
         if len(readings) > 1:
             output.say(f"{len(readings)} kinds fit equally well; --kind chooses one")

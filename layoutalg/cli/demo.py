@@ -21,6 +21,7 @@ from layoutalg.cli.matmul import TOLERANCE, K, M, N, Operands
 from layoutalg.hardware.dtypes import DTYPES
 
 _TARGET = "sm_100a"
+_MLIR_FILE, _PTX_FILE = "sparse_matmul.mlir", "sparse_matmul.ptx"
 _Corner = tuple[int, int]
 
 
@@ -39,13 +40,18 @@ class _Log:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.stages: dict[str, str] = {}
-        self.facts: dict[str, Any] = {"files": [], "left_out": []}
+        self.facts: dict[str, Any] = {"files": [], "left_out": [], "problems": []}
 
     def stage(self, name: str, text: str, **facts: Any) -> None:
         self.stages[name] = text
         self.facts |= facts
         if not self.as_json:
             output.say_row(name, text)
+
+    def warn(self, report: la.Report) -> None:
+        self.facts["problems"] += output.report_data(report)["problems"]
+        if not self.as_json:
+            output.say_problems(report, err=True)
 
     def keep(self, folder: Path | None, name: str, text: str) -> str:
         if folder is None:
@@ -77,10 +83,15 @@ def demo(
       layoutalg demo weights.npy --out build
       layoutalg demo model.npz --key up_proj --tiles 8
     """
-    log, matrix = _Log(as_json), _weights(weights, key)
+    if out is not None and weights is not None:
+        for name in (_MLIR_FILE, _PTX_FILE):
+            files.protect_inputs(out / name, weights)
+    log = _Log(as_json)
+    loaded = _weights(log, weights, key)
+    matrix = loaded.array
     corners = range(0, matrix.shape[0], M), range(0, matrix.shape[1], K)
     total = len(corners[0]) * len(corners[1])
-    _describe_weights(log, matrix, "seeded" if weights is None else files.quoted(weights), total)
+    _describe_weights(log, loaded, "seeded" if weights is None else files.quoted(weights), total)
     first, b = matmul.operands_of(matrix[:M, :K]), matmul.activations()
     _describe_operands(log, first, matrix[:M, :K], " in the first tile" * (total > 1))
 
@@ -98,21 +109,24 @@ def demo(
     _conclude(log, worst, count)
 
 
-def _weights(path: Path | None, key: str | None) -> NDArray[Any]:
+def _weights(log: _Log, path: Path | None, key: str | None) -> matrices.Weights:
     if path is None:
         if key is not None:
             raise click.UsageError("--key chooses from a .npz file, and none was given")
-        return matmul.seeded_weights()
-    matrix = matrices.load_matrix(path, key, DTYPES["bf16"])
-    matrices.require_in_range(matrix, DTYPES["bf16"], files.quoted(path))
-    return matrix
+        return matrices.Weights(matmul.seeded_weights())
+    element, what = DTYPES["bf16"], files.quoted(path)
+    loaded = matrices.load_matrix(path, key, element)
+    matrices.require_in_range(loaded.array, element, what)
+    log.warn(loaded.report)
+    log.warn(matrices.check_rounding(loaded.array, element, what))
+    return loaded
 
 
-def _describe_weights(log: _Log, matrix: NDArray[Any], origin: str, tiles: int) -> None:
-    rows, columns = matrix.shape
+def _describe_weights(log: _Log, weights: matrices.Weights, origin: str, tiles: int) -> None:
+    rows, columns = weights.array.shape
     padded = f", padded with zeros to {rows + -rows % M} x {columns + -columns % K}" if rows % M or columns % K else ""
     text = (
-        f"{origin}, {rows} x {columns} {matrix.dtype.name}{padded}: {output.counted(tiles, 'tile')} of {M} x {K} bf16"
+        f"{origin}, {rows} x {columns} {weights.type_name}{padded}: {output.counted(tiles, 'tile')} of {M} x {K} bf16"
     )
     log.stage("weights", text, shape=[rows, columns], tiles=tiles)
 
@@ -136,9 +150,7 @@ def _build(log: _Log, kernel: la.Kernel, out: Path | None, no_compile: bool) -> 
     log.stage("instructions", _listed(plan.counts().items()), counts=plan.counts())
     backend = la.get_backend("mosaic")
     source = backend.source(plan)
-    log.stage(
-        "emit", f"{len(source.splitlines())} lines of NVVM, verified{log.keep(out, 'sparse_matmul.mlir', source)}"
-    )
+    log.stage("emit", f"{len(source.splitlines())} lines of NVVM, verified{log.keep(out, _MLIR_FILE, source)}")
     if no_compile:
         return _leave_out(log, "--no-compile was given")
     try:
@@ -150,7 +162,7 @@ def _build(log: _Log, kernel: la.Kernel, out: Path | None, no_compile: bool) -> 
     found = {
         name: len(re.findall(rf"\b{name}\b", built.ptx)) for name in ("tcgen05.cp", "tcgen05.mma.sp", "tcgen05.ld")
     }
-    kept = log.keep(out, "sparse_matmul.ptx", built.ptx)
+    kept = log.keep(out, _PTX_FILE, built.ptx)
     log.stage("compile", f"PTX from the Mosaic GPU compiler, with {_listed(found.items())}{kept}", ptx_counts=found)
     return built
 

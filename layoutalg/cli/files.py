@@ -6,6 +6,7 @@ import codecs
 import os
 import re
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from layoutalg.diagnostics.rules.cli import FILE, USAGE
 
 _FILE_NAME = re.compile(r"[^\s()]*[/\\][^\s()]*|(?!.*: )[^()\n]+\.(py|txt|log|npy|npz|json)", re.IGNORECASE)
 _MAX_TEXT_BYTES = 1 << 24
+_MAX_PATH = 4096
+_STDIN, _STDOUT = 0, 1
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -25,13 +28,35 @@ def text_from(argument: str | None, what: str) -> str:
         if sys.stdin is None or (argument is None and sys.stdin.isatty()):
             raise USAGE.error(f"give {what}, as an argument, in a file or on standard input; --help has examples")
         text = _decoded(sys.stdin.buffer.read(_MAX_TEXT_BYTES + 1), "standard input")
-    elif (os.path.exists(argument) and not os.path.isdir(argument)) or _FILE_NAME.fullmatch(argument):
+    elif _names_a_file(argument):
         text = read_text(Path(argument))
     else:
         text = argument
     if not text.strip():
         raise USAGE.error(f"the input is empty, and should be {what}; --help has examples")
     return text
+
+
+def _names_a_file(argument: str) -> bool:
+    if os.path.exists(argument) and not os.path.isdir(argument):
+        return True
+    return len(argument) <= _MAX_PATH and bool(_FILE_NAME.fullmatch(argument))
+
+
+def protect_inputs(out: Path, *inputs: Path | str | None) -> None:
+    """Refuses an output that is one of `inputs`, by whatever link or spelling. `-` and None are standard input."""
+    if any(_same_file(out, _STDIN if given is None or given == "-" else given) for given in inputs):
+        raise FILE.error(f"{quoted(out)} is the input, which would be lost; name another file with --out")
+
+
+def _same_file(out: Path, other: Path | str | int) -> bool:
+    """Whether writing `out` would replace what the path or file descriptor `other` holds."""
+    try:
+        # Resolved as in `writing`, which takes "new/../x" for "x" even where there is no "new".
+        replaced, held = os.stat(os.path.realpath(out)), os.stat(other)
+    except (OSError, ValueError):
+        return False
+    return stat.S_ISREG(held.st_mode) and held.st_size > 0 and os.path.samestat(replaced, held)
 
 
 def read_text(path: Path) -> str:
@@ -67,6 +92,8 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete. Its folder is made if need be."""
+    if _same_file(path, _STDOUT):  # as in `-o /dev/stdout >> log`
+        raise FILE.error(f"{quoted(path)} holds earlier output, which would be lost; name another file with --out")
     try:
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             with path.open("wb") as stream:

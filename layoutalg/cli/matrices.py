@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import math
 import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import ml_dtypes
@@ -14,35 +16,65 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.cli.files import quoted, reading
-from layoutalg.diagnostics import LayoutError
+from layoutalg.diagnostics import LayoutError, Report
 from layoutalg.diagnostics.arguments import suggestion
-from layoutalg.diagnostics.rules.cli import FILE, MATRIX
-from layoutalg.hardware.bits import numpy_dtype
-from layoutalg.hardware.dtypes import DType
-from layoutalg.tiles.host import Piece, first_place, pieces
+from layoutalg.diagnostics.rules.cli import ASSUMED_DTYPE, FILE, MATRIX, UNDERFLOW
+from layoutalg.hardware.bits import float_limits, may_be_bits, numpy_dtype
+from layoutalg.hardware.dtypes import DTYPES, DType
+from layoutalg.tiles.host import Piece, first_place, pieces, taken_as_numbers
 
 _AT_ONCE = 1 << 17
+_E5M2_HEADER = b"{'descr': '<f1'"
+_HEADER_START, _MAX_HEADER_BYTES = 10, 4096
 _PICKLED = "holds pickled Python objects, which are never loaded; save an array of numbers with np.save"
 
 key_option = click.option("--key", metavar="NAME", help="Which array to take from a .npz file that holds several.")
 
 
-def load_matrix(path: Path, key: str | None, element: DType, batched: bool = False) -> NDArray[Any]:
+class Weights(NamedTuple):
+    """A matrix, whether its type had to be assumed, and warnings about how it was read."""
+
+    array: NDArray[Any]
+    assumed: bool = False
+    report: Report = Report()
+
+    @property
+    def type_name(self) -> str:
+        return self.array.dtype.name + " (assumed: the file does not record it)" * self.assumed
+
+
+def load_matrix(path: Path, key: str | None, element: DType, batched: bool = False) -> Weights:
     """The finite real matrix in a .npy or .npz file. `element` names the type of bytes that were saved without one."""
     array, what = _load(path, key), quoted(path)
     if array.ndim < 2 or (array.ndim > 2 and not batched):
         raise MATRIX.error(f"{what} is {array.ndim}-D, of shape {array.shape}, and weights are 2-D")
     if array.size == 0:
         raise MATRIX.error(f"{what} is empty: its shape is {array.shape}")
-    # np.save forgets the types that NumPy does not have. Only one of them takes two bytes.
-    if array.dtype == "V2":
-        array = array.view(ml_dtypes.bfloat16)
-    elif array.dtype == "V1" and element.category == "float" and element.bits <= 8:
-        array = array.view(numpy_dtype(element))
-    elif array.dtype.kind not in "biuf":
+    weights = weights_of(array, element, what)
+    require_finite(weights.array, what)
+    return weights
+
+
+def weights_of(array: NDArray[Any], element: DType, what: str) -> Weights:
+    """`array` as numbers. Of most types that NumPy does not have, np.save records only the width."""
+    if array.dtype == "V2":  # only one of those types takes two bytes
+        return Weights(array.view(ml_dtypes.bfloat16), assumed=True)
+    if array.dtype == "V1":
+        return _from_untyped_bytes(array.view(np.uint8), element, what)
+    if array.dtype.kind not in "biuf":
         raise MATRIX.error(f"{what} holds {array.dtype}, not real numbers")
-    require_finite(array, what)
-    return array
+    if element.category == "float" and may_be_bits(array.dtype, element):
+        return Weights(array, report=Report([taken_as_numbers(array, what, element.numpy_name)]))
+    return Weights(array)
+
+
+def _from_untyped_bytes(raw: NDArray[np.uint8], element: DType, what: str) -> Weights:
+    untyped = f"{what} does not record the type of its one-byte elements"
+    advice = "give `layoutalg sparse` their type as --dtype, or save them with .astype(np.float32)"
+    if element.category != "float" or element.bits > 8 or int(raw.max()) >> element.bits:
+        raise MATRIX.error(f"{untyped}, and they are not {element.name}; {advice}")
+    warning = ASSUMED_DTYPE.problem(f"{untyped}, so {element.name} is assumed. If that is wrong, {advice}")
+    return Weights(raw.view(numpy_dtype(element)), assumed=True, report=Report([warning]))
 
 
 def _load(path: Path, key: str | None) -> NDArray[Any]:
@@ -71,6 +103,9 @@ _CORRUPT = (zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 def _mapped(path: Path, key: str | None) -> NDArray[Any]:
     if key is not None:
         raise FILE.error(f"--key chooses from a .npz file, and {quoted(path)} is one array")
+    with path.open("rb") as file:
+        if _is_e5m2(file.read(_MAX_HEADER_BYTES)):
+            return _e5m2_array(np.asarray(np.memmap(path, np.uint8, "r")))
     return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
@@ -86,7 +121,24 @@ def _member(path: Path, key: str | None) -> NDArray[Any]:
             raise FILE.error(f"{quoted(path)} holds {len(names)} arrays; choose one with --key: {listed}")
         if key is not None and key not in names:
             raise FILE.error(f"{quoted(path)} has no array {key!r}{suggestion(key, names) or '.'} It has {listed}")
-        return np.asarray(archive[names[0] if key is None else key])
+        name = names[0] if key is None else key
+        with archive.zip.open(f"{name}.npy") as member:
+            if _is_e5m2(member.read(_MAX_HEADER_BYTES)):
+                return _e5m2_array(np.frombuffer(archive.zip.read(f"{name}.npy"), np.uint8))
+        return np.asarray(archive[name])
+
+
+def _is_e5m2(start: bytes) -> bool:
+    """np.save calls e5m2 a float of one byte, and np.load knows no such type."""
+    return start.startswith(_E5M2_HEADER, _HEADER_START)
+
+
+def _e5m2_array(contents: NDArray[np.uint8]) -> NDArray[Any]:
+    header = io.BytesIO(contents[:_MAX_HEADER_BYTES].tobytes().replace(b"<f1", b"|u1", 1))
+    np.lib.format.read_magic(header)
+    shape, fortran_order, _ = np.lib.format.read_array_header_1_0(header)
+    data = contents[header.tell() :][: math.prod(shape)]
+    return data.view(numpy_dtype(DTYPES["e5m2"])).reshape(shape, order="F" if fortran_order else "C")
 
 
 def require_finite(array: NDArray[Any], what: str) -> None:
@@ -113,19 +165,46 @@ def require_in_range(array: NDArray[Any], element: DType, what: str) -> None:
             )
 
 
+def check_rounding(array: NDArray[Any], element: DType, what: str) -> Report:
+    """A warning, if most of the weights that are not zero round to zero."""
+    if array.dtype.kind in "biu" or array.dtype == numpy_dtype(element):
+        return Report()
+    smallest = float(float_limits(numpy_dtype(element)).smallest_subnormal) if element.category == "float" else 1.0
+    nonzeros = kept = 0
+    for piece in _in_memory_order(array):
+        sizes = np.abs(_wide(array[piece]))
+        nonzeros += int(np.count_nonzero(sizes))
+        kept += int(np.count_nonzero(sizes > smallest / 2))
+    if 2 * kept >= nonzeros:
+        return Report()
+    message = (
+        f"{nonzeros - kept} of the {nonzeros} non-zeros in {what} round to zero, as the smallest {element.name} is "
+        f"{smallest:g}. Divide the weights by a tensor scale first, or by block scales with la.scales.quantize"
+    )
+    return Report([UNDERFLOW.problem(message)])
+
+
 def converted(array: NDArray[Any], element: DType, shape: tuple[int, ...], what: str, rounding: bool) -> NDArray[Any]:
     """`array`, which is in range, as `element`s, with zeros up to `shape`."""
     result = np.zeros(shape, numpy_dtype(element))
     for piece in _in_memory_order(array):
         wide = _wide(array[piece])
         result[piece] = wide if element.category == "float" else np.rint(wide)
-        if not rounding and (changed := _wide(result[piece]) != wide).any():
+        if not rounding and (changed := _differs(result[piece], array[piece])).any():
             place = first_place(changed, piece)
             raise MATRIX.error(
                 f"{what} holds {array[place]} at {place}, which {element.name} cannot represent; "
                 "--round rounds to the nearest"
             )
     return result
+
+
+def _differs(narrow: NDArray[Any], given: NDArray[Any]) -> NDArray[np.bool_]:
+    differs: NDArray[np.bool_] = _wide(narrow) != _wide(given)
+    if given.itemsize >= 8:  # int64 and longdouble hold numbers that float64 rounds
+        with np.errstate(invalid="ignore"):
+            differs |= _wide(narrow).astype(given.dtype) != given
+    return differs
 
 
 def _wide(array: NDArray[Any]) -> NDArray[np.float64]:

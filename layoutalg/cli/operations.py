@@ -11,6 +11,7 @@ import click
 import layoutalg as la
 from layoutalg.cli import files, output
 from layoutalg.cli.expressions import evaluate
+from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.cli import EXPRESSION
 from layoutalg.hardware.targets import target_of
 from layoutalg.ir.naming import with_names
@@ -40,7 +41,7 @@ def operation_in(value: Any) -> Operation | Kernel:
         return Kernel(value)
     if not isinstance(value, Operation | Kernel):
         hint = "; `layoutalg show` draws it" if isinstance(value, la.Tile | la.Layout) else ""
-        raise EXPRESSION.error(f"the last line must be a Copy, Mma, ReduceLoad or Kernel, not {value!r}{hint}")
+        raise EXPRESSION.error(f"the last line must be a Copy, Mma, ReduceLoad or Kernel, not {shown(value)}{hint}")
     if isinstance(value, Operation):
         # Printed with no name, two views of one tile would be read back as two tiles.
         unnamed = [id(tile.storage) for tile in value.tiles.values() if tile.name is None]
@@ -82,7 +83,7 @@ def check(operation: str | None, target: str, scratch_bytes: int | None, as_json
     else:
         output.say_problems(report)
         if report.ok:
-            output.say(f"{click.style('ok', fg='green', bold=True)} on {options['target']}")
+            output.say(output.Styled("ok", fg="green", bold=True), f" on {options['target']}")
     if not report.ok:
         raise click.exceptions.Exit(output.REFUSED)
 
@@ -148,6 +149,9 @@ def emit(
       layoutalg emit matmul.py --backend cuda -o matmul.cu
       layoutalg emit matmul.py --ptx
     """
+    out = None if str(out) == "-" else out
+    if out is not None:
+        files.protect_inputs(out, operation)
     op, options = _read(operation, target, scratch_bytes)
     if not (report := la.check(op, **options)).ok:
         raise la.LayoutError(report)
@@ -159,7 +163,7 @@ def emit(
         data |= {"params": list(built.params), "shared_bytes": built.shared_bytes, "ctas": built.ctas}
     else:
         code = emitter.source(op, **options)
-    if out is not None and str(out) != "-":
+    if out is not None:
         files.write_text(out, code)
         data["file"] = str(out)
     if as_json:

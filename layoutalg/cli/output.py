@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import Any
 
 import click
 
-from layoutalg.diagnostics import LayoutError, Problem, Report
+from layoutalg.diagnostics import Fix, LayoutError, Problem, Report
+from layoutalg.diagnostics.problems import MAX_PROBLEMS_WITH_FIXES, printable
 
 REFUSED, UNREADABLE = 1, 2
 _UNREADABLE_CODES = ("cli-usage", "cli-file", "cli-expression", "cute-text", "unknown-name", "backend-unknown")
@@ -16,13 +18,27 @@ _UNREADABLE_CODES = ("cli-usage", "cli-file", "cli-expression", "cute-text", "un
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
+class Styled:
+    """Text with a `click.style`. It is kept apart from the text, so that ours are the only escapes that get out."""
+
+    def __init__(self, text: str, **style: Any) -> None:
+        self.text, self.style = text, style
+
+
+def escaped(text: str) -> str:
+    """`text` with its lines and tabs, and with every other control character spelt out."""
+    return re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
+
+
 def has_colour(err: bool = False) -> bool:
     stream = sys.stderr if err else sys.stdout
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    is_terminal = stream is not None and stream.isatty()
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def say(text: str = "", err: bool = False) -> None:
-    click.echo(text, err=err, color=has_colour(err))
+def say(*parts: str | Styled, err: bool = False) -> None:
+    line = (escaped(part) if isinstance(part, str) else click.style(escaped(part.text), **part.style) for part in parts)
+    click.echo("".join(line), err=err, color=has_colour(err))
 
 
 def say_json(data: dict[str, Any]) -> None:
@@ -32,7 +48,7 @@ def say_json(data: dict[str, Any]) -> None:
 
 
 def say_row(label: str, text: str) -> None:
-    say(f"{click.style(f'{label:<13}', bold=True)} {text}")
+    say(Styled(f"{label:<13}", bold=True), " ", printable(text))
 
 
 def counted(number: int, noun: str) -> str:
@@ -44,6 +60,11 @@ def source_of(value: Any) -> str | None:
     return None if value is None or hasattr(value, "__array__") else repr(value)
 
 
+def with_fixes(report: Report) -> list[tuple[Problem, tuple[Fix, ...]]]:
+    """Each problem, and the fixes of the first few: proving a fix checks the whole kernel again."""
+    return [(each, each.fixes if at < MAX_PROBLEMS_WITH_FIXES else ()) for at, each in enumerate(report.problems)]
+
+
 def report_data(report: Report) -> dict[str, Any]:
     problems = [
         {
@@ -52,23 +73,26 @@ def report_data(report: Report) -> dict[str, Any]:
             "origin": problem.origin,
             "message": problem.message,
             "reason": problem.rule.reason,
-            "fixes": [{"description": fix.description, "op": source_of(fix.op)} for fix in problem.fixes],
+            "fixes": [{"description": fix.description, "op": source_of(fix.op)} for fix in fixes],
         }
-        for problem in report.problems
+        for problem, fixes in with_fixes(report)
     ]
     return {"ok": report.ok, "problems": problems}
 
 
 def say_problems(report: Report, err: bool = False) -> None:
-    for problem in report.problems:
-        say(_headline(problem), err)
+    for problem, fixes in with_fixes(report):
+        colour = "red" if problem.severity == "error" else "yellow"
+        say(Styled(f"{problem.severity}[{problem.code}]", fg=colour, bold=True), f": {problem.message}", err=err)
         if problem.code.startswith("cli-") or problem.code == "unknown-name":
             continue  # the message is the whole story
-        say(f"  {click.style('why:', bold=True)} {problem.rule.reason} ({problem.origin})", err)
-        for fix in problem.fixes:
-            say(f"  {click.style('fix:', fg='cyan', bold=True)} {fix.description}", err)
+        say("  ", Styled("why:", bold=True), f" {problem.rule.reason} ({problem.origin})", err=err)
+        for fix in fixes:
+            say("  ", Styled("fix:", fg="cyan", bold=True), f" {fix.description}", err=err)
             if source := source_of(fix.op):
-                say(f"    {click.style(source, dim=True)}", err)
+                say("    ", Styled(source, dim=True), err=err)
+    if len(report.problems) > MAX_PROBLEMS_WITH_FIXES:
+        say(f"Fixes are shown for the first {MAX_PROBLEMS_WITH_FIXES} problems.", err=err)
 
 
 def refusal(error: LayoutError, as_json: bool) -> int:
@@ -78,8 +102,3 @@ def refusal(error: LayoutError, as_json: bool) -> int:
     else:
         say_problems(error.report, err=True)
     return UNREADABLE if error.code in _UNREADABLE_CODES else REFUSED
-
-
-def _headline(problem: Problem) -> str:
-    colour = "red" if problem.severity == "error" else "yellow"
-    return f"{click.style(f'{problem.severity}[{problem.code}]', fg=colour, bold=True)}: {problem.message}"

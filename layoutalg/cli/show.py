@@ -94,6 +94,8 @@ def show(
     if other is not None and shape is None and _SHAPE.fullmatch(other):
         shape, other = tuple(map(int, other.lower().split("x"))), None
     arguments, target = [thing] if other is None else [thing, other], la.hardware.target_of(target).name
+    if out is not None:
+        files.protect_inputs(out, *arguments)
     things = [drawable_in(files.text_from(argument, "a layout or a tile"), target) for argument in arguments]
     if other is None:
         picture = la.viz.picture(things[0], shape, window=window)

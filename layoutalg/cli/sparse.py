@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +10,7 @@ import numpy as np
 
 from layoutalg import sparse as host
 from layoutalg.cli import files, matrices, output
-from layoutalg.diagnostics import Fix, LayoutError
-from layoutalg.diagnostics.rules.cli import FILE
+from layoutalg.diagnostics import Fix, LayoutError, Report
 from layoutalg.diagnostics.rules.sparse import SPARSE_PATTERN, SPARSE_SHAPE
 from layoutalg.hardware.bits import raw_dtype
 from layoutalg.hardware.dtypes import DType, dtype_of
@@ -62,13 +60,16 @@ def sparse(
     """
     element, sparsity = dtype_of(dtype), sparsity_of(dtype, kind)
     order, atom_rows, what = order_named(order), atom_rows_of(atom_rows), files.quoted(weights)
-    given = matrices.load_matrix(weights, key, element, batched=True)
+    loaded = matrices.load_matrix(weights, key, element, batched=True)
+    given = loaded.array
     out = weights.with_suffix(".sparse.npz") if out is None else out
-    if os.path.exists(out) and out.samefile(weights):
-        raise FILE.error(f"{files.quoted(out)} is the input, which would be lost; name another file with --out")
+    files.protect_inputs(out, weights)
+    if not as_json:  # at once, since a refusal below may follow from how the file was read
+        output.say_problems(loaded.report, err=True)
     shape = _whole_blocks(given.shape, sparsity, atom_rows, pad)
     matrices.require_in_range(given, element, what)
     dense = matrices.converted(given, element, shape, what, rounding)
+    rounded = matrices.check_rounding(given, element, what) if rounding else Report()
     nonzeros = np.count_nonzero(dense)
     if prune:
         dense = host.prune(dense, element, kind=kind)
@@ -87,9 +88,12 @@ def sparse(
     dropped = int(nonzeros - np.count_nonzero(values))
     if as_json:
         stored = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in arrays.items()}
-        output.say_json({"ok": True, "file": str(out), **facts, "padded_shape": shape, "pruned": dropped, **stored})
+        read = {"read_as": given.dtype.name, "assumed": loaded.assumed, "padded_shape": shape, "pruned": dropped}
+        report = output.report_data(Report(loaded.report.problems + rounded.problems))
+        output.say_json({**report, "file": str(out), **facts, **read, **stored})
         return
-    output.say_row("read", f"{given.shape} {given.dtype.name}" + f", padded to {shape}" * (shape != given.shape))
+    output.say_problems(rounded, err=True)
+    output.say_row("read", f"{given.shape} {loaded.type_name}" + f", padded to {shape}" * (shape != given.shape))
     if prune:
         output.say_row("pruned", f"{dropped} of {nonzeros} non-zeros")
     output.say_row("values", f"{values.shape} {element.name}, {sparsity.name}, stored as {arrays['values'].dtype}")

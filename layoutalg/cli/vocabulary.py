@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
 import layoutalg as la
 from layoutalg.diagnostics import LayoutError
-from layoutalg.diagnostics.arguments import fold, suggestion
+from layoutalg.diagnostics.arguments import fold, shown, suggestion
 from layoutalg.diagnostics.rules.cli import EXPRESSION
 from layoutalg.hardware.dtypes import DTYPES, dtype_of
 from layoutalg.ir.operations import KINDS, REDUCTIONS
@@ -43,6 +44,8 @@ def function_named(path: list[str]) -> Any:
     """The constructor with this dotted name, in any letter case and under any module."""
     if path[-1] == "TMEMLayout":  # JAX's class, which only letter case tells from our tmem_layout
         return la.TmemTiled
+    if path == ["float"]:
+        return _float
     if fold(path[-1]) in _WRAPPERS:
         return _unwrapped
     for name in ("".join(path[-2:]), path[-1]):
@@ -54,6 +57,14 @@ def function_named(path: list[str]) -> Any:
     raise EXPRESSION.error(f"{'.'.join(path)} is not one of layoutalg's constructors{suggestion(path[-1], known)}")
 
 
+def _float(number: Any) -> float:
+    """`repr` writes a splat of an infinity or a NaN as a call such as `float('-inf')`."""
+    try:
+        return float(number)
+    except ValueError:
+        raise EXPRESSION.error(f"float() takes a number, 'inf' or 'nan', not {shown(number)}") from None
+
+
 def _unwrapped(operation: Any, **options: Any) -> Any:
     """A script that ends in `la.plan(op)` stands for `op`."""
     if options:
@@ -63,7 +74,7 @@ def _unwrapped(operation: Any, **options: Any) -> Any:
     return operation
 
 
-def value_named(path: list[str], variables: list[str]) -> Any:
+def value_named(path: list[str], variables: Iterable[str]) -> Any:
     """What a bare name such as `bf16`, `jnp.bfloat16`, `WGMMA` or `True` stands for."""
     name = fold(path[-1])
     if name in _CONSTANTS:

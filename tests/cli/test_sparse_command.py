@@ -135,3 +135,63 @@ def test_a_bad_file_gets_one_line(tmp_path, command, make, status, words):
     assert "'w.npy'" in line
     assert not result.stdout
     assert words in run_json(command, "w.npy", status=status)["problems"][0]["message"]
+
+
+@pytest.mark.parametrize("arrange", [np.ascontiguousarray, np.asfortranarray])
+@pytest.mark.parametrize("dtype", ["e5m2", "bf16"])
+def test_saved_e5m2_is_read_as_its_file_says(arrange, dtype):
+    dense = la.sparse.prune(weights(128, 256), dtype)
+    narrow = arrange(dense.astype(ml_dtypes.float8_e5m2))
+    np.save("w.npy", narrow)
+    np.savez_compressed("model.npz", up=narrow)
+    for name in ("w.npy", "model.npz"):
+        data = run_json("sparse", name, "--dtype", dtype)
+        assert (data["read_as"], data["assumed"], data["problems"]) == ("float8_e5m2", False, [])
+        np.testing.assert_array_equal(restored(data["file"]), dense)
+
+
+def test_saved_e5m2_that_is_cut_short_is_refused(tmp_path):
+    np.save("w.npy", np.zeros((128, 128), ml_dtypes.float8_e5m2))
+    (tmp_path / "w.npy").write_bytes((tmp_path / "w.npy").read_bytes()[:-1])
+    assert "cut short" in run("sparse", "w.npy", status=2).stderr
+
+
+@pytest.mark.parametrize(("held", "dtype"), [(ml_dtypes.float8_e4m3fn, "e4m3"), (ml_dtypes.float4_e2m1fn, "e2m1")])
+def test_a_type_that_the_file_does_not_record_is_said_to_be_assumed(held, dtype):
+    dense = la.sparse.prune(weights(128, 256), dtype)
+    np.save("w.npy", dense.astype(held))
+    assert f"so {dtype} is assumed" in run("sparse", "w.npy", "--dtype", dtype).stderr
+    np.testing.assert_array_equal(restored("w.sparse.npz"), dense)
+    other = run_json("sparse", "w.npy", "--dtype", "e5m2", "--prune")
+    assert (other["assumed"], other["problems"][0]["code"]) == (True, "cli-assumed-dtype")
+    for command in ("sparse", "demo"):
+        assert "does not record the type" in run(command, "w.npy", status=1).stderr
+
+
+def test_bytes_too_wide_for_the_assumed_type_are_refused():
+    np.save("w.npy", weights(128, 256).astype(ml_dtypes.float8_e4m3fn))
+    assert "they are not e2m1" in run("sparse", "w.npy", "--dtype", "e2m1", "--prune", status=1).stderr
+
+
+@pytest.mark.parametrize("command", [["sparse", "--round", "--prune"], ["demo", "--no-compile"]])
+@pytest.mark.parametrize(
+    ("saved", "code"),
+    [
+        (weights(128, 128).astype(ml_dtypes.bfloat16).view(np.uint16), "bits-or-numbers"),
+        (weights(128, 128).astype(np.float64) * 1e-50, "cli-underflow"),
+    ],
+)
+def test_weights_that_lose_their_meaning_get_a_warning(command, saved, code):
+    np.save("w.npy", saved)
+    assert [problem["code"] for problem in run_json(*command, "w.npy")["problems"]] == [code]
+
+
+@pytest.mark.parametrize(("dtype", "wiped"), [("e2m1", True), ("s8", True), ("e4m3", False)])
+def test_rounding_most_weights_to_zero_gets_a_warning(dtype, wiped):
+    np.save("w.npy", np.random.default_rng(0).normal(0, 0.02, (128, 256)))
+    assert ("tensor scale" in run("sparse", "w.npy", "--dtype", dtype, "--round", "--prune").stderr) == wiped
+
+
+def test_an_integer_that_float64_rounds_needs_round():
+    np.save("w.npy", np.full((128, 128), 2**60 + 1))
+    assert str(2**60 + 1) in run("sparse", "w.npy", "--prune", status=1).stderr

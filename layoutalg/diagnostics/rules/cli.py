@@ -5,6 +5,7 @@ from layoutalg.diagnostics.problems import Rule
 _EVALUATE = "from layoutalg.cli.expressions import evaluate\n"
 _FILES = "import pathlib\nfrom layoutalg.cli import files\n"
 _MATRIX = "from layoutalg.cli.matrices import require_finite\n"
+_WEIGHTS = "import layoutalg.cli.matrices as matrices\nfrom layoutalg.hardware.dtypes import DTYPES\n"
 
 EXPRESSION = Rule(
     "cli-expression",
@@ -33,4 +34,20 @@ USAGE = Rule(
     "each command lists its arguments and options under --help",
     failing="from layoutalg.cli.decode import number_in\nnumber_in('mov.b32 %r1, %r2;')",
     passing="from layoutalg.cli.decode import number_in\nnumber_in('mov.b32 %r1, 136314896;')",
+)
+ASSUMED_DTYPE = Rule(
+    "cli-assumed-dtype",
+    "layoutalg",
+    "np.save records only the width of most types that NumPy lacks, and several of them take one byte",
+    failing=_WEIGHTS + 'matrices.weights_of(np.zeros((4, 4), "V1"), DTYPES["e4m3"], "weights")',
+    passing=_WEIGHTS + 'matrices.weights_of(np.zeros((4, 4), "f4"), DTYPES["e4m3"], "weights")',
+    severity="warning",
+)
+UNDERFLOW = Rule(
+    "cli-underflow",
+    "layoutalg",
+    "weights far below the smallest value of the operand's type round to zero, unless they are scaled first",
+    failing=_WEIGHTS + 'matrices.check_rounding(np.full((4, 4), 0.02), DTYPES["e2m1"], "weights")',
+    passing=_WEIGHTS + 'matrices.check_rounding(np.full((4, 4), 0.02), DTYPES["e4m3"], "weights")',
+    severity="warning",
 )
