@@ -7,6 +7,7 @@ from collections import Counter
 import attrs
 
 from layoutalg.diagnostics import Report
+from layoutalg.diagnostics.problems import printable
 from layoutalg.ir.instructions import Instruction, TmemAllocate
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.program import SCRATCH, Binding, Program
@@ -86,7 +87,7 @@ class Plan:
             lines += [f"{type(op).__name__}({operands}): {_listed(counts)}", *(f"  - {note}" for note in step.notes)]
             start = step.stop
         totals = f"{self.scratch_bytes} bytes of scratch, {self.bank_conflicts} bank conflicts"
-        return "\n".join([*lines, f"cost {self.cost}, {totals}, {self.tmem_columns} TMEM columns"])
+        return "\n".join(map(printable, [*lines, f"cost {self.cost}, {totals}, {self.tmem_columns} TMEM columns"]))
 
     def to_json(self) -> str:
         from layoutalg.ir.plan_json import write

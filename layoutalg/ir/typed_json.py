@@ -7,7 +7,7 @@ absent, which is how a plan from before that field is read.
 from __future__ import annotations
 
 import json
-from functools import cache
+from functools import lru_cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -103,13 +103,13 @@ def check_keys(kind: Any, fields: dict[str, Any], where: str) -> None:
             raise PLAN_FORMAT.error(f'{where} lacks "{name}"')
 
 
-@cache
+@lru_cache(maxsize=256)
 def _hints(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
     return {field.name: hints[field.name] for field in attrs.fields(kind)}
 
 
-@cache
+@lru_cache(maxsize=256)
 def _with_subclasses(kind: Any) -> tuple[Any, ...]:
     return (kind, *(record for record in _RECORDS if kind in record.__mro__[1:]))
 

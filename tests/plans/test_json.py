@@ -207,3 +207,9 @@ def test_an_address_with_jumps_is_read_and_written():
     plan, source = la.Plan.from_json(text), np.arange(4 * 64).reshape(4, 64)
     assert_array_equal(la.simulate(plan, {"src": source, "j": 32})["dst"], source[:, 32:48])
     assert first(json.loads(plan.to_json()), "Load")["address"]["jumps"] == [{"count": "j", "stride": 4}]
+
+
+def test_a_stored_note_cannot_drive_the_terminal():
+    plan = la.Plan.from_json(changed(put(["steps", 0, "notes"], ["\x1b[2Jgone"]), "moving_window"))
+    assert "x1b[2Jgone" in plan.explain()
+    assert "\x1b" not in plan.explain()
