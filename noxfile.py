@@ -69,7 +69,7 @@ def middle_jax(session: nox.Session) -> None:
     session.install(
         *(f"{name}=={MIDDLE_JAX}" for name in ("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda13-pjrt")), *tools
     )
-    session.run(*PYTEST, "-m", "not peers", *(session.posargs or ["tests/backends", "tests/test_founding_cases.py"]))
+    session.run(*PYTEST, "-m", "not peers", *(session.posargs or ["tests/backends", "backends"]))
 
 
 @nox.session(python=NEWEST, reuse_venv=False)
@@ -117,4 +117,4 @@ def gpu(session: nox.Session) -> None:
     if session.venv_backend != "none":
         install(session, "test")
         session.install("jax[cuda13]")
-    session.run("python", "-m", "pytest", "-m", "gpu", "tests/gpu", *session.posargs, env={"LAYOUTALG_GPU": "1"})
+    session.run("python", "-m", "pytest", "-m", "gpu", "tests/gpu", *session.posargs)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import attrs
 
 import layoutalg as la
+from layoutalg._pickles import gained_fields
 from layoutalg.backend.toolkit import Assembled, assemble
 from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED
 from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
@@ -22,6 +23,7 @@ def _names(values: Any) -> frozenset[str] | None:
     return None if values is None else frozenset(values)
 
 
+@gained_fields
 @attrs.frozen
 class Capabilities:
     """What a backend can translate. `opcodes` are as in `Plan.counts`. `None` means all there are.
