@@ -16,7 +16,7 @@ from layoutalg_mosaic._jax import Value, utils
 
 class _Axis(NamedTuple):
     extent: int
-    stride: int  # in bits
+    stride: int
 
 
 def check_strides(tile: Any, ref: Value) -> None:
@@ -41,9 +41,10 @@ def local_shape(tile: la.Tile) -> tuple[int, ...]:
     return tuple(extent // (2 if axis == tile.cta_split else 1) for axis, extent in enumerate(tile.shape))
 
 
-def bare(layout: la.Layout) -> la.Layout:
-    """The strides of `layout`, without its offset and its swizzle."""
-    return la.Layout(dict(zip(layout.inputs, layout.digits, strict=True)))
+def strides_of(tile: Any) -> list[list[tuple[int, int]]]:
+    """For each axis, its (extent, stride) pairs, outermost first and as few as can be."""
+    axes = ([_Axis(*digit) for digit in reversed(digits) if digit[0] > 1] for digits in tile.layout.digits)
+    return [[(part.extent, part.stride) for part in _merged(axis)] for axis in axes]
 
 
 def check_order(tile: Any, ref: Value) -> None:
@@ -51,9 +52,11 @@ def check_order(tile: Any, ref: Value) -> None:
     tiling, shape = tiling_of(tile, ref), local_shape(tile)
     if tiling is None or _bits(tile) != utils.bitwidth(ref.type.element_type) or tile.layout.shape != shape:
         return
-    own = la.SmemTile(shape, "u8", tiling or None, strides=tuple(ref.type.get_strides_and_offset()[0])).layout
-    if own != bare(tile.layout):
-        raise OPERAND_MISMATCH.error(f"{tile!r} has the strides {bare(tile.layout)!r}, and {ref.type} has {own!r}")
+    own = la.SmemTile(shape, "u8", tiling or None, strides=tuple(ref.type.get_strides_and_offset()[0]))
+    if strides_of(own) != strides_of(tile):
+        raise OPERAND_MISMATCH.error(
+            f"{tile!r} has the strides {strides_of(tile)}, and {ref.type} has {strides_of(own)}"
+        )
 
 
 def check_padding(tile: Any, ref: Value) -> None:
@@ -105,7 +108,7 @@ def _steps_of(tile: Any) -> tuple[int, list[_Axis]]:
 
 
 def _axes_of(ref: Value) -> list[_Axis]:
-    """The axes that move, largest stride first."""
+    """The axes that move, with their strides in bits, largest first."""
     width = utils.bitwidth(ref.type.element_type)
     pairs = zip(ref.type.shape, ref.type.get_strides_and_offset()[0], strict=True)
     axes = [_Axis(extent, stride * width) for extent, stride in pairs if extent > 1 and stride]

@@ -187,7 +187,7 @@ def _check_tmem_description(tile: la.TmemTile, ref: Any) -> None:
     _check_elements(tile, ref.dtype)
     if width == utils.bitwidth(element_type(tile.dtype)):
         own = la.TmemTile(ref.shape, tile.dtype, layout=ref.layout)
-        if agreement.bare(own.layout) != agreement.bare(tile.layout):
+        if agreement.strides_of(own) != agreement.strides_of(tile):
             raise OPERAND_MISMATCH.error(f"{tile!r} does not describe a TMEMRef that is {own!r}")
 
 

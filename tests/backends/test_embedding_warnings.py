@@ -6,10 +6,12 @@ import jax.experimental.mosaic.gpu as mgpu
 import ml_dtypes
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
 import layoutalg as la
 import layoutalg_mosaic as lam
+from layoutalg_mosaic import pallas as lap
 from mosaic_kernels import shape, trace
 
 LEFT, RIGHT = (la.SmemTile((128, 64), dtype, (8, 64), 128) for dtype in ("f16", "bf16"))
@@ -42,6 +44,23 @@ def test_every_call_warns_once_at_its_own_line():
     shared = [shape((16, 1, 8, 64), dtype) for dtype in (np.float16, ml_dtypes.bfloat16)]
     shown = shown_by(lambda: trace(body, scratch=[*shared, mgpu.TMEM((128, 128), np.float32)]))
     assert shown == [(__file__, call.__code__.co_firstlineno) for call in calls]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("semantics", ["Lane", "Warpgroup"])
+def test_pallas_warns_at_the_call_though_it_plans_later(semantics):
+    def body(out, tmem):
+        out[...] = lap.load(tmem, plgpu.Layout.TCGEN05, (slice(None), slice(3, 35)))
+
+    parameters = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics[semantics])
+    scratch = [plgpu.TMEM((128, 64), np.float32)]
+    kernel = plgpu.kernel(
+        body, out_type=shape((128, 32), np.float32), scratch_types=scratch, compiler_params=parameters
+    )
+    with pytest.warns(UserWarning, match=r"^warning\[") as shown:
+        lam.jit_ptx(kernel)
+    ours = [(one.filename, one.lineno) for one in shown if str(one.message).startswith("warning[")]
+    assert ours == [(__file__, body.__code__.co_firstlineno + 1)]
 
 
 @pytest.mark.parametrize("what", [MIXED, la.plan(MIXED), la.Kernel.around(MIXED)], ids=["operation", "plan", "kernel"])
