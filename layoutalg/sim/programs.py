@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,6 @@ class ProgramRun:
     All threads run in step, and asynchronous work happens at once. With a `schedule`, a seed, warps run in a random
     order and asynchronous work happens as late as it may. `hazards=False` silences the reports of races, of missing
     waits and fences, and of undefined bits, so that their effects can be seen. A multimem buffer has `devices` copies.
-    Of a global buffer that has `pages`, only those exist, and `memory` gives them packed together.
 
     >>> from layoutalg.ir.instructions import Constant
     >>> run = ProgramRun(Program((Constant(0, 7),)))
@@ -44,6 +44,8 @@ class ProgramRun:
     7
     """
 
+    _pages: Mapping[str, Pages] = MappingProxyType({})
+
     def __init__(
         self,
         program: Program,
@@ -51,8 +53,6 @@ class ProgramRun:
         devices: int = 2,
         schedule: int | None = None,
         hazards: bool = True,
-        *,
-        pages: Mapping[str, Pages] | None = None,
     ) -> None:
         if program.cta_group not in (1, 2):
             raise MALFORMED_PROGRAM.error(f"a program's cta_group is 1 or 2, not {program.cta_group!r}")
@@ -68,7 +68,7 @@ class ProgramRun:
         describe = functools.partial(_describe, program.instructions)
         self._machine = Machine(options, program.cta_group, WARPGROUP, describe)
         self._cluster = Cluster(self._machine, max(program.shared_bytes, 0))
-        self._buffers = Buffers(program, self._cluster, integer(devices, "devices", 1), pages or {})
+        self._buffers = Buffers(program, self._cluster, integer(devices, "devices", 1), self._pages)
         self._all = Threads(self._cluster, self._buffers, np.arange(WARPGROUP * program.cta_group), self._variables)
 
     @property
@@ -189,3 +189,11 @@ class ProgramRun:
         self._all.registers[register] = (
             Bits(words) if defined is None else tracked(words, np.full(words.shape, defined, np.uint32), ())
         )
+
+
+class PagedRun(ProgramRun):
+    """A run in which some global buffers have only the given `pages`. `memory` gives those packed together."""
+
+    def __init__(self, pages: Mapping[str, Pages], *arguments: Any, **options: Any) -> None:
+        self._pages = pages
+        super().__init__(*arguments, **options)

@@ -16,11 +16,11 @@ from layoutalg.ir.plan import Plan
 from layoutalg.sim.history import untouched
 from layoutalg.sim.interface import variables_of, wholes_of
 from layoutalg.sim.probes import DEVICES, Array, Places, Probes, cut, select
-from layoutalg.sim.programs import ProgramRun
+from layoutalg.sim.programs import PagedRun
 from layoutalg.tiles import DynamicSlice, GmemTile, Tile
 from layoutalg.tiles.tile import is_whole, may_overlap, pinned
 
-_COPIED_ELEMENTS = 1 << 19  # a larger input that is not written comes back as a read-only view of itself
+_COPIED_ELEMENTS = 1 << 27  # a larger input that is not written comes back as a read-only view of itself
 
 
 def run_plan(
@@ -41,7 +41,7 @@ def run_plan(
             raise BAD_ARGUMENT.error(f"{name}={start} breaks the promise that it is in {variables[name].starts}")
     views = [_simulated(pinned(tile, starts)) for op in plan.operations for tile in op.tiles.values()]
     places = Places(views)
-    run = ProgramRun(plan.program, starts, devices=devices, schedule=schedule, hazards=hazards, pages=places.pages)
+    run = PagedRun(places.pages, plan.program, starts, devices=devices, schedule=schedule, hazards=hazards)
     probes = Probes(run, devices, places)
     used: dict[str, set[Tile]] = {name: set() for name in wholes}
     for view in views:

@@ -15,7 +15,7 @@ from layoutalg.sim import reference
 from layoutalg.sim.interface import Mismatch, check_interface, wholes_of
 from layoutalg.sim.pages import distinct
 from layoutalg.sim.probes import DEVICES, Array, Places, Probes, cut, select
-from layoutalg.sim.programs import ProgramRun
+from layoutalg.sim.programs import PagedRun
 from layoutalg.sim.starts import Starts, starts_to_try
 from layoutalg.sim.tags import Tags
 from layoutalg.tiles import GmemTile, SmemTile, Tile
@@ -110,7 +110,7 @@ class _Trial:
 
     def run(self, number: int) -> None:
         self.number, self.random = number, np.random.default_rng(number)
-        run = ProgramRun(self.plan.program, self.starts, devices=DEVICES, pages=self.places.pages)
+        run = PagedRun(self.places.pages, self.plan.program, self.starts, devices=DEVICES)
         self.probes = Probes(run, DEVICES, self.places)
         for record in self.records.values():
             record.forget()
