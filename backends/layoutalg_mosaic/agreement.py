@@ -53,10 +53,8 @@ def check_order(tile: Any, ref: Value) -> None:
     if tiling is None or _bits(tile) != utils.bitwidth(ref.type.element_type) or tile.layout.shape != shape:
         return
     own = la.SmemTile(shape, "u8", tiling or None, strides=tuple(ref.type.get_strides_and_offset()[0]))
-    if strides_of(own) != strides_of(tile):
-        raise OPERAND_MISMATCH.error(
-            f"{tile!r} has the strides {strides_of(tile)}, and {ref.type} has {strides_of(own)}"
-        )
+    if (wanted := strides_of(own)) != strides_of(tile):
+        raise OPERAND_MISMATCH.error(f"{tile!r} has the strides {strides_of(tile)}, and {ref.type} has {wanted}")
 
 
 def check_padding(tile: Any, ref: Value) -> None:
