@@ -147,9 +147,10 @@ def conflict_free_tile(
     for tile in tried:
         copies = Copy(writer, tile), Copy(tile, reader)
         if all(check(copy, target=target).ok for copy in copies):
-            plans = [expand(settle(copy, target_of(target), 0, [])) for copy in copies]
-            if not any(made.bank_conflicts for made in plans):
-                costs[tile] = sum(made.cost for made in plans)
+            with suppress(LayoutError):  # too costly to plan
+                plans = [expand(settle(copy, target_of(target), 0, [])) for copy in copies]
+                if not any(made.bank_conflicts for made in plans):
+                    costs[tile] = sum(made.cost for made in plans)
     if not costs:
         raise NO_CONFLICT_FREE_LAYOUT.error(f"{len(tried)} layouts of {writer.shape} {writer.dtype} were tried")
     return min(costs, key=costs.__getitem__)

@@ -37,8 +37,9 @@ class Setting(NamedTuple):
 
 
 def check(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int | None = None) -> Report:
-    """Every problem of `op`. It never raises, and `plan` succeeds exactly when the report is `ok`.
+    """Every problem of `op`. It never raises, and `plan` succeeds when the report is `ok`, up to a limit on cost.
 
+    Only planning finds what a copy costs, so `plan` alone refuses one that is past that limit.
     `scratch_bytes` limits the shared memory that conversions may use; by default they have all that is left.
 
     >>> from layoutalg import Copy, Fragment, GmemTile
