@@ -108,18 +108,28 @@ def _in_rounds(code: Code, memory: Memory, block: int, writer: Held, reader: Int
     memory = memory._replace(addresses=addresses, xor=memory.xor if window.bit_count() == 1 else ())
     written, read = (np.where(atoms >= 0, rounds[0, atoms], NOTHING) for atoms in (writer.atoms, reader))
     where = np.full(reader.shape, NOTHING)
-    numbers = np.unique(read[read >= 0])
+    sent_in, received_in = _positions_by_round(written), _positions_by_round(read)
+    numbers = sorted(received_in)
     for done, number in enumerate(numbers):
         if done >= _SAMPLE_ROUNDS and code.cost * len(numbers) > MAX_COST * done:
             raise OverBudget
         if done:
             code.add(Barrier())
-        sent, received = (np.flatnonzero((side == number).any(axis=0)) for side in (written, read))
+        sent, received = sent_in[number], received_in[number]
         part = Held(np.where(written[:, sent] == number, writer.atoms[:, sent], NOTHING), writer.where[:, sent])
         arrived = _round(code, memory, part, np.where(read[:, received] == number, reader[:, received], NOTHING))
         where[:, received] = np.maximum(where[:, received], arrived)
     code.notes.append(f"in {len(numbers)} rounds; one round would need {size * code.atom_bits // 8} bytes of scratch")
     return where
+
+
+def _positions_by_round(rounds: Ints) -> dict[int, list[int]]:
+    """From the round of each [thread, position], the positions at which some thread takes part in each round."""
+    positions: dict[int, list[int]] = {}
+    for position, column in enumerate(rounds.T.tolist()):
+        for number in set(column) - {NOTHING}:
+            positions.setdefault(number, []).append(position)
+    return positions
 
 
 def _round(code: Code, memory: Memory, writer: Held, reader: Ints) -> Ints:
