@@ -10,8 +10,8 @@ import operator
 import re
 import textwrap
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from layoutalg.cli.vocabulary import ATTRIBUTES, KEYWORDS, METHODS, function_named, value_named
 from layoutalg.diagnostics import LayoutError
@@ -28,6 +28,11 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Pow: operator.pow,
 }
 _MAX_BITS = 64
+_MAX_CHARACTERS = 1 << 21  # without white space
+_MAX_PARTS = 1 << 18  # of one value, with every name written out
+_MAX_DEPTH = 100
+_TOO_DEEP = f"the expression is nested too deeply: the limit is {_MAX_DEPTH} levels"
+_TOO_WIDE = f"an integer is too large: the limit is {_MAX_BITS} bits"
 _TYPOGRAPHY = str.maketrans(
     "\u2018\u2019\u201c\u201d\u2212\u2013\u00d7\u00a0\u2009\u202f", "''\"\"--*   ", "\ufeff\u200b\u00ad\x1a"
 )
@@ -36,7 +41,7 @@ _TYPOGRAPHY = str.maketrans(
 def tidy(text: str) -> str:
     """`text` without what editors, chat windows and terminals add to code."""
     text = "\n".join(re.sub(r"\x1b\[[\d;]*m", "", text).translate(_TYPOGRAPHY).splitlines())
-    text = re.sub(r"(?m)^\s*?```.*$", "", text)
+    text = re.sub(r"(?m)^[^\S\n]*```.*$", "", text)
     if text.lstrip().startswith(">>>"):
         text = re.sub(r"(?m)^ *(>>>|\.\.\.) ?", "", text)
     return textwrap.dedent(text).rstrip()
@@ -58,23 +63,39 @@ def evaluate(text: str) -> Any:
                     raise EXPRESSION.error(f"line {statement.lineno}: {error.report.problems[0].message}") from None
                 raise
     except (RecursionError, MemoryError):
-        raise EXPRESSION.error("the expression is too large, or is nested too deeply") from None
+        raise EXPRESSION.error(_TOO_DEEP) from None
     if isinstance(value, str) and re.match(r"\s*[\w.]+\(", value):  # pasted with its shell quotes
         return evaluate(value)
     return value
 
 
 def _parse(text: str) -> ast.Module:
+    if (length := sum(map(len, text.split()))) > _MAX_CHARACTERS:
+        raise EXPRESSION.error(f"the text has {length} characters besides spaces, and the limit is {_MAX_CHARACTERS}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ast.parse(text)
     except SyntaxError as error:
+        for words, limit in (("too many nested", _TOO_DEEP), ("integer string conversion", _TOO_WIDE)):
+            if words in error.msg:  # Python's own limits, which lie beyond ours
+                raise EXPRESSION.error(limit) from None
         at = max((error.offset or 1) - 1, 0)
         near = (error.text or "")[max(at - 20, 0) : at + 20].strip()
         raise EXPRESSION.error(f"line {error.lineno or 1}, column {at + 1}: {error.msg}, near {near!r}") from None
     except ValueError as error:
         raise EXPRESSION.error(f"the text cannot be read: {error}") from None
+
+
+def _require_within_limits(statement: ast.stmt) -> None:
+    pending: list[tuple[ast.AST, int]] = [(statement, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, ast.Constant) and isinstance(node.value, int) and node.value.bit_length() > _MAX_BITS:
+            raise EXPRESSION.error(_TOO_WIDE)
+        if depth > _MAX_DEPTH:
+            raise EXPRESSION.error(_TOO_DEEP)
+        pending += ((child, depth + isinstance(node, ast.expr)) for child in ast.iter_child_nodes(node))
 
 
 def _unsupported(
@@ -83,11 +104,21 @@ def _unsupported(
     return EXPRESSION.error(f"`{textwrap.shorten(ast.unparse(node), 60, placeholder='...')}` is not read: {why}")
 
 
+class _Extent(NamedTuple):
+    """The size of a value with every name written out. After `a = (a, a)`, `a` has twice the parts."""
+
+    value: Any  # held, so that no other value takes its id
+    parts: int = 1
+    depth: int = 0
+
+
 class _Reader:
     def __init__(self) -> None:
         self.variables: dict[str, Any] = {}
+        self.extents: dict[int, _Extent] = {}
 
     def run(self, statement: ast.stmt, last: Any) -> Any:
+        _require_within_limits(statement)
         match statement:
             case ast.Import() | ast.ImportFrom():
                 return last  # every name is already known
@@ -117,24 +148,26 @@ class _Reader:
             case ast.Name(id=name) if name in self.variables:
                 return self.variables[name]
             case ast.Name() | ast.Attribute() if path := self._path(node):
-                return value_named(path, list(self.variables))
+                return value_named(path, self.variables)
             case ast.Attribute(value=owner, attr=name):
                 return _member(self.value(owner), name, ATTRIBUTES)
-            case ast.Constant(value=constant) if not isinstance(constant, int) or constant.bit_length() <= _MAX_BITS:
+            case ast.Constant(value=constant):
                 return constant
             case ast.NamedExpr(target=target, value=bound):
                 self._assign(target, value := self.value(bound))
                 return value
             case ast.Tuple(elts=items):
-                return tuple(map(self.value, items))
+                return self._measured(built := tuple(map(self.value, items)), built)
             case ast.List(elts=items):
-                return list(map(self.value, items))
+                return self._measured(listed := list(map(self.value, items)), listed)
             case ast.Dict(keys=keys, values=items) if all(isinstance(key, ast.Constant) for key in keys):
-                return dict(zip(map(self.value, keys), map(self.value, items), strict=True))
+                mapping = dict(zip(map(self.value, keys), map(self.value, items), strict=True))
+                return self._measured(mapping, mapping.values())
             case ast.Slice(lower=start, upper=stop, step=step):
-                return slice(self.value(start), self.value(stop), self.value(step))
+                bounds = self.value(start), self.value(stop), self.value(step)
+                return self._measured(slice(*bounds), bounds)
             case ast.Subscript(value=owner, slice=index):
-                return _subscript(node, self.value(owner), self.value(index))
+                return self._part(node, self.value(owner), self.value(index))
             case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
                 if not isinstance(number := self.value(operand), int | float):
                     raise _unsupported(node, "only a number has a sign")
@@ -144,6 +177,24 @@ class _Reader:
             case ast.Call():
                 return self._call(node)
         raise _unsupported(node)
+
+    def _measured(self, value: Any, items: Iterable[Any]) -> Any:
+        """`value`, made of `items`, if it is within the limits. Hashing or printing it would visit every part."""
+        extents = [self.extents.get(id(item)) or _Extent(item) for item in items]
+        parts = 1 + sum(extent.parts for extent in extents)
+        depth = 1 + max((extent.depth for extent in extents), default=0)
+        if parts > _MAX_PARTS:
+            raise EXPRESSION.error(f"with names written out, a value has {parts} parts, and the limit is {_MAX_PARTS}")
+        if depth > _MAX_DEPTH:
+            raise EXPRESSION.error(_TOO_DEEP)
+        is_container = type(value) in (tuple, list, dict, slice)  # a chain of calls nests nothing
+        self.extents.setdefault(id(value), _Extent(value, parts, depth if is_container else 0))
+        return value
+
+    def _part(self, node: ast.expr, owner: Any, index: Any) -> Any:
+        part = _subscript(node, owner, index)
+        is_new_sequence = isinstance(index, slice) and type(part) in (tuple, list)
+        return self._measured(part, part) if is_new_sequence else part
 
     def _path(self, node: ast.expr) -> list[str] | None:
         """The parts of a dotted name that does not start with a variable."""
@@ -165,7 +216,7 @@ class _Reader:
             raise _unsupported(node, "each argument is written out, once")
         arguments = [self.value(argument) for argument in node.args]
         try:
-            return function(*arguments, **options)
+            return self._measured(function(*arguments, **options), [*arguments, *options.values()])
         except TypeError as error:
             raise EXPRESSION.error(_misuse(ast.unparse(node.func), function, options, error)) from None
 

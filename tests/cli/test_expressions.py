@@ -97,3 +97,38 @@ def test_everything_else_is_refused_by_name(text, words):
     with pytest.raises(la.LayoutError, match=words) as raised:
         evaluate(text)
     assert raised.value.code == "cli-expression"
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        *(
+            ("a = (1, 1)\n" + f"a = {twice}\n" * 40 + "GmemTile(a, f32)", "262144")
+            for twice in ("(a, a)", "[a, a]", "{1: a, 2: a}", "(a, a)[:]")
+        ),
+        ("a = 1\n" + "a = (a,)\n" * 200, "100 levels"),
+        *(("(" * depth + "1" + ",)" * depth, "100 levels") for depth in (101, 5000)),
+        *(("1" + " + 1" * terms, "100 levels") for terms in (200, 20000)),
+        (TEXT + ".T" * 200, "100 levels"),
+        ("GmemTile((10**5000,), f32)", "64 bits"),
+        ("1" + "0" * 5000, "64 bits"),
+        ("lambda: 0x" + "f" * 5000, "64 bits"),
+        ("1," * (1 << 20) + "1", "2097152"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_past_a_limit_the_refusal_states_it(text, limit):
+    with pytest.raises(la.LayoutError, match=limit) as raised:
+        evaluate(text)
+    assert raised.value.code == "cli-expression"
+
+
+def test_long_scripts_are_within_the_limits():
+    assert evaluate(f"t = {TEXT}\nm, n = 1, 2\n" + "t = t.replace(name='a').T.T\nm, n = n, m\n" * 200 + "t") == TILE
+    copy = f"Copy({TEXT}, GmemTile((128, 64), bf16, name='g'))"
+    assert len(evaluate(f"c = {copy}\n[{'c, ' * 5000}]")) == 5000
+
+
+@pytest.mark.parametrize("blank", ["\n", "  \n", "\r\n"])
+def test_half_a_million_blank_lines_are_read(blank):
+    assert evaluate(blank * 500_000 + TEXT) == TILE  # hours, if each line were to scan those after it
