@@ -14,7 +14,8 @@ PAGE = 32  # bytes; no aligned access is wider
 def distinct(arrays: Iterable[Array]) -> Array:
     """The values of all the arrays, sorted, once each."""
     values = np.sort(np.concatenate([array.reshape(-1) for array in arrays]))
-    return values[np.append(True, values[1:] != values[:-1])]
+    once: Array = values[np.append(True, values[1:] != values[:-1])]
+    return once
 
 
 class Pages:

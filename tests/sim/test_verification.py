@@ -210,13 +210,13 @@ def window_of(side, moving):
 
 @pytest.mark.parametrize("moving", [False, True])
 def test_the_memory_of_verification_follows_the_view(moving):
-    plans = [la.plan(Copy(window_of(side, moving), S((128, 64), "bf16"))) for side in (1024, 32768)]
+    plans = [la.plan(Copy(window_of(side, moving), S((128, 64), "bf16"))) for side in (1024, 65536)]
     small, large = (peak_bytes(lambda plan=plan: verify(plan)) for plan in plans)
     assert large < 2 * small < 8 << 20
 
 
 def test_simulate_touches_only_the_windows_of_a_huge_matrix():
-    side, x = 32768, np.arange(128 * 64).reshape(128, 64).astype(ml_dtypes.bfloat16)
+    side, x = 65536, np.arange(128 * 64).reshape(128, 64).astype(ml_dtypes.bfloat16)
     out = la.simulate(Copy(S((128, 64), "bf16"), window_of(side, True)), {"src": x, "i": side - 256, "j": 64})["g"]
     assert out.shape == (side, side)
     assert (out[-256:-128, 64:128] == x).all()
