@@ -73,7 +73,8 @@ class _Stamps:
     def reserve(self, size: int) -> None:
         """Makes room for more bytes. The last is never given out, so it holds what was done to the whole buffer."""
         if size >= len(self.time):
-            self.time, self.thread = (np.pad(stamps, (0, size + 1), "edge") for stamps in (self.time, self.thread))
+            self.time = np.pad(self.time, (0, size + 1), "edge")
+            self.thread = np.pad(self.thread, (0, size + 1), "edge")
 
     def latest(self, places: Any, threads: Any) -> int:
         """The last time that another thread touched `places`."""

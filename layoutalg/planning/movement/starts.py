@@ -34,7 +34,8 @@ class Shift(NamedTuple):
 
 def shift_of(tile: Tile, numerator: int, denominator: int) -> Shift:
     """In units of `denominator / numerator` of the layout's values."""
-    least, jumps, all_moves = 0, [], []
+    least, all_moves = 0, []
+    jumps: list[Jump] = []
     for span in tile.spans:
         if span.dynamic and span.dynamic.max_start:
             found = moves_of(tile, span)
