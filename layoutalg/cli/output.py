@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from layoutalg.diagnostics import Fix, LayoutError, Problem, Report
+from layoutalg.diagnostics import LayoutError, Report
 from layoutalg.diagnostics.problems import MAX_PROBLEMS_WITH_FIXES, printable
 
 REFUSED, UNREADABLE = 1, 2
@@ -60,11 +60,6 @@ def source_of(value: Any) -> str | None:
     return None if value is None or hasattr(value, "__array__") else repr(value)
 
 
-def with_fixes(report: Report) -> list[tuple[Problem, tuple[Fix, ...]]]:
-    """Each problem, and the fixes of the first few: proving a fix checks the whole kernel again."""
-    return [(each, each.fixes if at < MAX_PROBLEMS_WITH_FIXES else ()) for at, each in enumerate(report.problems)]
-
-
 def report_data(report: Report) -> dict[str, Any]:
     problems = [
         {
@@ -73,21 +68,21 @@ def report_data(report: Report) -> dict[str, Any]:
             "origin": problem.origin,
             "message": problem.message,
             "reason": problem.rule.reason,
-            "fixes": [{"description": fix.description, "op": source_of(fix.op)} for fix in fixes],
+            "fixes": [{"description": fix.description, "op": source_of(fix.op)} for fix in problem.fixes],
         }
-        for problem, fixes in with_fixes(report)
+        for problem in report.problems
     ]
     return {"ok": report.ok, "problems": problems}
 
 
 def say_problems(report: Report, err: bool = False) -> None:
-    for problem, fixes in with_fixes(report):
+    for at, problem in enumerate(report.problems):
         colour = "red" if problem.severity == "error" else "yellow"
         say(Styled(f"{problem.severity}[{problem.code}]", fg=colour, bold=True), f": {problem.message}", err=err)
         if problem.code.startswith("cli-") or problem.code == "unknown-name":
             continue  # the message is the whole story
         say("  ", Styled("why:", bold=True), f" {problem.rule.reason} ({problem.origin})", err=err)
-        for fix in fixes:
+        for fix in problem.fixes if at < MAX_PROBLEMS_WITH_FIXES else ():
             say("  ", Styled("fix:", fg="cyan", bold=True), f" {fix.description}", err=err)
             if source := source_of(fix.op):
                 say("    ", Styled(source, dim=True), err=err)

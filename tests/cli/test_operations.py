@@ -98,11 +98,12 @@ def test_mistakes(arguments, status, words):
     assert words in run_json(*arguments, status=status)["problems"][0]["message"]
 
 
-def test_only_the_first_problems_of_a_long_kernel_have_their_fixes_proved():
+def test_a_long_kernel_prints_the_first_fixes_and_its_json_has_all():
     mma = "Mma(TmemTile((128, 8), f16, name='d{}'), a, b.T, False)"
     operands = "a, b = (SmemTile((128, 16), bf16, (8, 8), name='a'), SmemTile((8, 16), bf16, (8, 8), name='b'))"
-    data = run_json("check", f"{operands}\n[{', '.join(map(mma.format, range(18)))}]", status=1)
-    fixed = [bool(problem["fixes"]) for problem in data["problems"]]
-    assert len(fixed) >= 18
+    kernel = f"{operands}\n[{', '.join(map(mma.format, range(18)))}]"
+    printed = run("check", kernel, status=1).output.split("error[")[1:]
+    fixed = [bool(problem["fixes"]) for problem in run_json("check", kernel, status=1)["problems"]]
     assert any(fixed[:16])
-    assert not any(fixed[16:])
+    assert any(fixed[16:])
+    assert ["fix:" in problem for problem in printed] == fixed[:16] + [False] * len(fixed[16:])
