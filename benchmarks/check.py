@@ -11,8 +11,8 @@ import random
 from collections.abc import Iterator
 
 import layoutalg as la
+from benchmarks.jax_mma import BITS, Config, ours, tracer
 from benchmarks.measure import Row, race, report
-from tests.jax_mma import BITS, Config, ours, tracer
 
 SWEEP = 10_000
 

@@ -23,7 +23,7 @@ import layoutalg as la
 from benchmarks.measure import Row, race, report
 from layoutalg.backend import assemble
 from layoutalg.hardware import banks
-from layoutalg.sim import memory
+from layoutalg.sim.machine import memory
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # else Triton warns

@@ -5,8 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, settings, strategies as st
 
 import layoutalg as la
 from copy_oracle import assert_copies, assert_same_bits, compiled, random_array
@@ -57,7 +56,7 @@ def test_a_compiled_store_to_a_slice_of_tmem_leaves_the_rest(seed):
 @settings(max_examples=effort(25, 600))
 @given(testing.kernels(), st.integers(0, 9))
 def test_a_chain_of_copies_carries_its_source_under_any_schedule(kernel, schedule):
-    from layoutalg.sim.running import run_plan
+    from layoutalg.verify.running import run_plan
 
     source = random_array(kernel.tiles["source"], np.random.default_rng(0))
     assert_same_bits(run_plan(la.plan(kernel), {"source": source}, schedule=schedule)["result"], source)

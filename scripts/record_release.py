@@ -19,7 +19,7 @@ import layoutalg_cuda
 from layoutalg.cli import main
 
 PROMISES = Path(__file__).parents[1] / "tests/promises"
-PLANS = PROMISES.parent / "plans"
+PLANS = PROMISES / "plans"
 NAMES = {"la": la, "np": np} | {
     name: getattr(home, name) for home in (la.planning, la.hardware, la.backend, la.ir, la) for name in home.__all__
 }
@@ -128,7 +128,7 @@ if __name__ == "__main__":
     warnings.simplefilter("error")
     folder = PROMISES / "releases" / sys.argv[1]
     folder.mkdir()
-    write(folder / "surface.json", runpy.run_path(str(PROMISES / "surface.py"))["current"]())
+    write(folder / "surface.json", runpy.run_path(str(PROMISES.parent / "support/surface.py"))["current"]())
     example = shutil.copy(Path(la.__file__).parents[1] / "examples/plain_ptx_backend/layoutalg_plain_ptx.py", folder)
     stored = {
         "values": values(),

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import layoutalg as la
-from jax_mma import configurations, ours
+from benchmarks.jax_mma import configurations, ours
 from pages import ROOT
 
 SOURCES = [path for folder in ("layoutalg", "backends") for path in (ROOT / folder).rglob("*.py")]

@@ -30,11 +30,11 @@ from layoutalg.planning.movement.row_reductions import expand_reduce_load
 from layoutalg.planning.movement.starts import of_start
 from layoutalg.planning.placement import CONTROL_BYTES, place_tmem
 from layoutalg.planning.synchronisation import Synchroniser, issuer
-from layoutalg.sim.interface import Mismatch
-from layoutalg.sim.running import run_plan
-from layoutalg.sim.verify import verify
 from layoutalg.tiles import Fragment, GmemTile, SmemTile, TmemTile
 from layoutalg.tiles.tile import is_whole
+from layoutalg.verify.interface import Mismatch
+from layoutalg.verify.running import run_plan
+from layoutalg.verify.trials import verify
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray

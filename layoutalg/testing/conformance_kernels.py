@@ -16,11 +16,11 @@ from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan
 from layoutalg.planning import plan
-from layoutalg.sim import reference
-from layoutalg.sim.verify import verify
 from layoutalg.testing.conformance_cases import Case
 from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import pinned, renamed
+from layoutalg.verify import reference
+from layoutalg.verify.trials import verify
 
 Array = NDArray[Any]
 DEVICES = 2

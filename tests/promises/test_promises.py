@@ -13,11 +13,12 @@ from numpy.testing import assert_array_equal
 
 import layoutalg as la
 from command_line import run
+from surface import breaks, current
 
 FOLDER = Path(__file__).parent
 RELEASES = sorted((FOLDER / "releases").iterdir())
 RECORDER = runpy.run_path(str(FOLDER.parents[1] / "scripts/record_release.py"))
-SURFACE = runpy.run_path(str(FOLDER / "surface.py"))
+
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
@@ -43,12 +44,12 @@ def unpickled(sample):
 
 @pytest.fixture(scope="module")
 def surface():
-    return SURFACE["current"]()
+    return current()
 
 
 @each_release
 def test_nothing_public_is_lost_or_changed(release, surface):
-    assert list(SURFACE["breaks"](read(release, "surface"), surface)) == []
+    assert list(breaks(read(release, "surface"), surface)) == []
 
 
 @pytest.mark.parametrize(
@@ -75,13 +76,13 @@ def test_each_kind_of_break_is_seen(surface, path, change, words):
         change(changed[path])
     else:
         del changed[path]
-    assert words in next(SURFACE["breaks"](surface, changed))
+    assert words in next(breaks(surface, changed))
 
 
 def test_an_optional_argument_is_no_break(surface):
     changed = copy.deepcopy(surface)
     changed["layoutalg.compose"]["parameters"].append(["strict", "KEYWORD_ONLY", "False"])
-    assert list(SURFACE["breaks"](surface, changed)) == []
+    assert list(breaks(surface, changed)) == []
 
 
 def meaning(value):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from layoutalg.ir import instructions as ir
-from layoutalg.sim import mma
-from layoutalg.sim.matrices import unit_addresses
-from layoutalg.sim.mma_forms import decode
+from layoutalg.sim.machine import mma
+from layoutalg.sim.machine.matrices import unit_addresses
+from layoutalg.sim.machine.mma_forms import decode
 from sim_programs import FIRST, QUARTER, cells, fill, matrix, registers, start, tmem
 
 RANDOM = np.random.default_rng(0)

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION, OUT_OF_BOUNDS
-from layoutalg.sim import memory, reductions, warps
-from layoutalg.sim.clocks import PLAIN
+from layoutalg.sim.machine import memory, reductions, warps
+from layoutalg.sim.machine.clocks import PLAIN
+from layoutalg.sim.machine.values import Array, Bits, bitwise, computed, join, mix, split, viewed
 from layoutalg.sim.ptx.decoding import BITS, FLOATS, INTEGERS, ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.operands import Address, Operand
 from layoutalg.sim.ptx.spaces import RANK_BITS, WINDOW_BITS, WINDOWS, Place
 from layoutalg.sim.ptx.state import UNSIGNED, Run
 from layoutalg.sim.ptx.syntax import Variable
-from layoutalg.sim.values import Array, Bits, bitwise, computed, join, mix, split, viewed
 
 _TYPES = (*BITS, *INTEGERS, *FLOATS, "b8", "u8", "s8")
 _SPACES = (*SHARED, "global", "local", "const", "param", "param::entry", "param::func")

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import WARP_DIVERGENCE
-from layoutalg.sim import reductions, warps
-from layoutalg.sim.clocks import WARP
+from layoutalg.sim.machine import reductions, warps
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.values import Array, Bits, computed, tracked
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Operand
 from layoutalg.sim.ptx.state import Run
-from layoutalg.sim.values import Array, Bits, computed, tracked
 
 
 def _members(op: Decoder, operand: Operand) -> Callable[[Run], Array]:

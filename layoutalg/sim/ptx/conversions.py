@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from layoutalg.sim.machine.values import Array, Bits, bitwise, computed
 from layoutalg.sim.ptx.decoding import FLOATS, INTEGERS, Builder, Decoder, Step, resized, shifted, width
 from layoutalg.sim.ptx.floats import clamped
 from layoutalg.sim.ptx.integers import typed
 from layoutalg.sim.ptx.logic import packed, unpacked
 from layoutalg.sim.ptx.rounding import MODES, TO_INTEGER, numbers_of, raw_of, sum_to_odd
 from layoutalg.sim.ptx.state import UNSIGNED, Run
-from layoutalg.sim.values import Array, Bits, bitwise, computed
 
 _INTEGERS = (*INTEGERS, "u8", "s8")
 _NARROW_PAIRS = {"e2m1x2": "b8", **dict.fromkeys(("e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2"), "b16")}

@@ -9,12 +9,12 @@ from fractions import Fraction
 
 import numpy as np
 
+from layoutalg.sim.machine.reductions import extreme
+from layoutalg.sim.machine.values import Array, Bits, computed
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.logic import packed, unpacked
 from layoutalg.sim.ptx.operands import parse_operands
 from layoutalg.sim.ptx.rounding import MODES, numbers_of, raw_of, sum_to_odd
-from layoutalg.sim.reductions import extreme
-from layoutalg.sim.values import Array, Bits, computed
 
 _APPROXIMATED: dict[str, Callable[..., Array]] = {
     "div": np.divide,

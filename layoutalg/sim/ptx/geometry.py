@@ -11,9 +11,9 @@ import numpy as np
 
 from layoutalg.diagnostics.arguments import integer, integers
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.sim.clocks import WARP
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.syntax import Entry
-from layoutalg.sim.values import Array
 
 MOST_THREADS = 1024
 MOST_CLUSTER_CTAS = 16

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from layoutalg.diagnostics.rules.hazards import OUT_OF_BOUNDS, TRAP, UNSUPPORTED
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
 from layoutalg.sim.ptx.operands import Name, Operand
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Statement
-from layoutalg.sim.values import Array
 
 _PAST_THE_END = 1 << 62
 _TMA = ("cp.async.bulk", "cp.reduce.async.bulk", "tensormap", "prefetch.tensormap", "fence.proxy.tensormap")

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from layoutalg.sim.machine.values import Array, Bits, computed, origins_of, tracked
 from layoutalg.sim.ptx.decoding import INTEGERS, Builder, Decoder, Step, resized, width
 from layoutalg.sim.ptx.state import UNSIGNED, Run
 from layoutalg.sim.ptx.syntax import Register
-from layoutalg.sim.values import Array, Bits, computed, origins_of, tracked
 
 _PAIRS = ("u16x2", "s16x2")
 _CARRY = Register("the carry flag", 1, 0)

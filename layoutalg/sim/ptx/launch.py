@@ -12,14 +12,14 @@ import numpy as np
 from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.sim.machine import Machine, Options
+from layoutalg.sim.machine.state import Machine, Options
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.geometry import Geometry
 from layoutalg.sim.ptx.instructions import decode
 from layoutalg.sim.ptx.scheduler import Scheduler
 from layoutalg.sim.ptx.spaces import AddressMap, Spaces, filled
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Entry, Variable, parse
-from layoutalg.sim.values import Array
 
 MAX_STEPS = 500_000
 

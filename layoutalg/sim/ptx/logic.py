@@ -8,13 +8,24 @@ from collections.abc import Callable
 
 import numpy as np
 
+from layoutalg.sim.machine.values import (
+    Array,
+    Bits,
+    bitwise,
+    computed,
+    join,
+    origins_of,
+    selected,
+    split,
+    tracked,
+    viewed,
+)
+from layoutalg.sim.machine.warps import BytePicker
 from layoutalg.sim.ptx.decoding import BITS, FLOATS, INTEGERS, Builder, Decoder, Step, resized, shifted, width
 from layoutalg.sim.ptx.integers import typed
 from layoutalg.sim.ptx.operands import Operand
 from layoutalg.sim.ptx.rounding import numbers_of
 from layoutalg.sim.ptx.state import UNSIGNED, Run
-from layoutalg.sim.values import Array, Bits, bitwise, computed, join, origins_of, selected, split, tracked, viewed
-from layoutalg.sim.warps import BytePicker
 
 _SCALARS = (*BITS, *INTEGERS, "f32", "f64")
 _ORDERS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}

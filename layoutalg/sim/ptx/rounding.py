@@ -10,7 +10,7 @@ import numpy as np
 
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype
 from layoutalg.hardware.dtypes import DTYPES
-from layoutalg.sim.values import Array
+from layoutalg.sim.machine.values import Array
 
 TO_INTEGER: dict[str, Callable[[Array], Array]] = {
     "rn": np.rint,

@@ -14,10 +14,10 @@ import attrs
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import DEADLOCK, STEP_LIMIT, WARP_DIVERGENCE
-from layoutalg.sim.clocks import WARP
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.decoding import Instruction, Reader
 from layoutalg.sim.ptx.state import Run, Wait
-from layoutalg.sim.values import Array
 
 
 @attrs.define(eq=False)

@@ -13,12 +13,12 @@ import numpy as np
 
 from layoutalg.diagnostics.rules import hazards
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.sim.cluster import MOST_SHARED_BYTES, Cluster
-from layoutalg.sim.machine import Machine
-from layoutalg.sim.memory import Memory, Region, locate
+from layoutalg.sim.machine.cluster import MOST_SHARED_BYTES, Cluster
+from layoutalg.sim.machine.memory import Memory, Region, locate
+from layoutalg.sim.machine.state import Machine
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.operands import constant_bits, constant_of
 from layoutalg.sim.ptx.syntax import Entry, Variable, width_of
-from layoutalg.sim.values import Array
 
 WINDOW_BITS = 40
 RANK_BITS = 24

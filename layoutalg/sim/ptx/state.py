@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutalg.sim.barriers import Gate
-from layoutalg.sim.clocks import WARP
+from layoutalg.sim.machine.barriers import Gate
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.tmem import Tmem
+from layoutalg.sim.machine.values import Array, Bits, tracked
 from layoutalg.sim.ptx.spaces import Spaces
 from layoutalg.sim.ptx.syntax import Register
-from layoutalg.sim.tmem import Tmem
-from layoutalg.sim.values import Array, Bits, tracked
 
 UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool), **{8 * size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}}
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Iterator
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, OUT_OF_BOUNDS
-from layoutalg.sim.barriers import Gate, Mbarrier
-from layoutalg.sim.clocks import WARP
+from layoutalg.sim.machine.barriers import Gate, Mbarrier
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.values import Array, Bits
 from layoutalg.sim.ptx.decoding import ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Operand
 from layoutalg.sim.ptx.state import Run, Wait
-from layoutalg.sim.values import Array, Bits
 
 NAMED_BARRIERS = 16
 

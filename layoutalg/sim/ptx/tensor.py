@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, ILLEGAL_INSTRUCTION
-from layoutalg.sim import mma, reductions, tmem_copy
-from layoutalg.sim.clocks import WARP
-from layoutalg.sim.matrices import SharedOperand
+from layoutalg.sim.machine import mma, reductions, tmem_copy
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.matrices import SharedOperand
+from layoutalg.sim.machine.tmem import TmemOperand, Transfer
+from layoutalg.sim.machine.values import Bits, join, split
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Address, Name, Operand
 from layoutalg.sim.ptx.state import Run, Wait
 from layoutalg.sim.ptx.synchronisation import shared_addresses
-from layoutalg.sim.tmem import TmemOperand, Transfer
-from layoutalg.sim.values import Bits, join, split
 
 _SHAPES = ("32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2")
 _NUMS = tuple(f"x{1 << power}" for power in range(8))

@@ -1,0 +1,1 @@
+"""The simulated GPU: what each instruction does, and when it is legal. The two front ends only decode for it."""

@@ -1,0 +1,108 @@
+"""Happens-before: what each thread of a cluster knows to be complete, as vector clocks.
+
+Time counts executed instructions. A thread's *view* holds, for each channel and each other thread, the time up to
+which that thread's work of that sort is known to be done. Threads that have synchronised with each other share one
+view, so a barrier costs one row and not one a thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from layoutalg.sim.machine.values import Array
+
+PLAIN = 0  # ordinary accesses
+PROXY = 1  # ordinary accesses, followed by a proxy fence
+ASYNC = 2  # tcgen05.mma and tcgen05.cp
+LOADED = 3  # tcgen05.ld
+STORED = 4  # tcgen05.st
+CHANNELS = 5
+WARP = 32
+FOREVER = np.iinfo(np.int64).max
+
+
+class Clocks:
+    """`base` numbers the cluster's first thread within the grid. One extra column stands for all earlier clusters."""
+
+    def __init__(self, threads: int, base: int = 0, now: int = 0) -> None:
+        self.threads = threads
+        self.base = base
+        self.now = now
+        self.settled = 0  # every thread knows of all the cluster's ordinary accesses up to this time
+        self._rows = np.zeros((4, CHANNELS, threads + 1), np.int64)
+        self._used = 1
+        self._views = np.zeros((3, threads), np.int64)
+        self.view, self.view_at_after_fence, self._view_at_fence = self._views
+        self._fenced = np.zeros(threads, np.int64)
+        self.own = np.zeros((CHANNELS, threads), np.int64)  # what each thread can tell others about itself
+        self.own[PLAIN] = FOREVER
+
+    def release(self, threads: Array, relaxed: bool = False) -> Array:
+        """All that `threads` know. A `relaxed` signal vouches for ordinary accesses only up to the last fence."""
+        row = self._merged(self.view[threads])
+        own = np.minimum(self.own[:, threads], self.now)
+        if relaxed:
+            row[:ASYNC] = self._merged(self._view_at_fence[threads])[:ASYNC]
+            own[:ASYNC] = np.minimum(own[:ASYNC], self._fenced[threads])
+        row[:, threads] = np.maximum(row[:, threads], own)
+        return row
+
+    def acquire(self, threads: Array, row: Array) -> None:
+        self._change(threads, lambda known: np.maximum(known, row))
+        if len(threads) == self.threads:
+            self.settled = max(self.settled, int(row[PLAIN, :-1].min()))
+
+    def synchronise(self, threads: Array) -> None:
+        self.acquire(threads, self.release(threads))
+
+    def fence(self, threads: Array) -> None:
+        self._view_at_fence[threads] = self.view[threads]
+        self._fenced[threads] = self.now
+
+    def proxy_fence(self, threads: Array) -> None:
+        """Covers the thread's own writes, and those that it has already synchronised with."""
+
+        def publish(known: Array) -> Array:
+            known = known.copy()
+            known[PROXY] = np.maximum(known[PROXY], known[PLAIN])
+            return known
+
+        self.own[PROXY, threads] = self.now
+        self._change(threads, publish)
+
+    def ordered(self, channel: int, threads: Array, agents: Array, times: Array | int) -> Array:
+        """Whether what `agents` (numbered within the grid) did at `times` happens before what `threads` do now."""
+        local = agents - self.base
+        local = np.where((local < 0) | (local > self.threads), self.threads, local)
+        known = self._rows[self.view[threads], channel, local]
+        result: Array = (times <= known) | ((local == threads) & (times <= self.own[channel, threads]))
+        return result
+
+    def horizon(self, channel: int, views: Array, agents: Array | slice) -> Array:
+        """For each of `views`, what it knows of each of `agents`."""
+        if (views == views[0]).all():
+            views = views[:1]
+        return np.asarray(self._rows[views, channel][:, agents])
+
+    def _merged(self, views: Array) -> Array:
+        row: Array = self._rows[list(set(views.tolist()))].max(axis=0)
+        return row
+
+    def _change(self, threads: Array, change: Callable[[Array], Array]) -> None:
+        if self._used + len(set(self.view[threads].tolist())) > len(self._rows):
+            self._make_room()
+        views = self.view[threads]
+        distinct = set(views.tolist())
+        for view in distinct:
+            self._rows[self._used] = change(self._rows[view])
+            self.view[threads if len(distinct) == 1 else threads[views == view]] = self._used
+            self._used += 1
+
+    def _make_room(self) -> None:
+        live, renumbered = np.unique(self._views, return_inverse=True)
+        rows = np.empty((2 * len(live) + 16, *self._rows.shape[1:]), np.int64)
+        rows[: len(live)] = self._rows[live]
+        self._views[:] = renumbered.reshape(self._views.shape)
+        self._rows, self._used = rows, len(live)

@@ -1,0 +1,201 @@
+"""Shared and global memory: loads and stores, with their bounds, their undefined bits and their races."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from layoutalg.diagnostics import LayoutError
+from layoutalg.diagnostics.rules import hazards
+from layoutalg.sim.machine.clocks import ASYNC, PLAIN, PROXY
+from layoutalg.sim.machine.history import Access, Conflict, History, untouched
+from layoutalg.sim.machine.pages import Pages
+from layoutalg.sim.machine.state import Machine
+from layoutalg.sim.machine.values import Array, Bits, Origins, is_full
+
+# "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
+Sort = Literal["read", "write", "atomic", "poll", "async"]
+
+_CONFLICTS: dict[Sort, dict[Sort, int]] = {  # later access -> earlier access -> the channel that must order them
+    "read": {"write": PLAIN, "atomic": PLAIN},
+    "write": {"read": PLAIN, "atomic": PLAIN, "poll": PLAIN, "async": ASYNC},
+    "atomic": {"write": PLAIN, "read": PLAIN, "async": ASYNC},
+    "poll": {"write": PLAIN},
+    "async": {"write": PROXY, "atomic": PROXY},
+}
+_VERBS = {"read": "read", "write": "write", "atomic": "atomic update", "poll": "read", "async": "asynchronous read"}
+WIDEST = 32
+_UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, WIDEST)}
+_ALL_DEFINED = {size: np.full(size, 0xFF, np.uint8).view(unit) for size, unit in _UNITS.items()}
+
+
+class Region(NamedTuple):
+    """The part of a memory that an access must stay within: bytes, or columns of TMEM."""
+
+    name: str
+    start: int
+    size: int
+
+
+class Memory:
+    """One global buffer, or the shared memory of a whole cluster, each CTA's `stride` bytes after the last's."""
+
+    def __init__(self, name: str, size: int, space: Literal["shared", "global", "local"], ctas: int = 1) -> None:
+        self.name = name
+        self.size = size
+        self.space = space
+        self.stride = (size // 1024 + 1) * 1024
+        self.data = untouched(self.stride * ctas, np.uint8)
+        self.defined = untouched(self.stride * ctas, np.uint8)
+        self.regions: list[Region] = []  # only to name addresses
+        self.pages: Pages | None = None  # if addresses have been packed; only to name them
+        self.histories: dict[Sort, History] = {}
+        self.undefined_stores: list[tuple[Array, int, Origins]] = []
+        self.published: dict[int, tuple[int, Array]] = {}  # by releasing writes: the cluster's base, and what it knew
+
+    @property
+    def whole(self) -> Region:
+        return Region(self.name, 0, self.size)
+
+    def name_address(self, address: int) -> str:
+        cta, offset = divmod(int(address), self.stride)
+        if self.pages:
+            original = self.pages.original(offset)
+            return (
+                f"a byte of {self.name} that no view holds" if original is None else f"byte {original} of {self.name}"
+            )
+        text = f"byte {offset} of {self.name}" + (
+            f" in CTA {cta}" if self.space == "shared" and len(self.data) > self.stride else ""
+        )
+        inside = [region for region in self.regions if 0 <= offset - region.start < region.size]
+        return f"{text} (byte {offset - inside[0].start} of {inside[0].name})" if len(inside) == 1 else text
+
+    def get(self, machine: Machine, threads: Array, starts: Array, size: int) -> Bits:
+        """The bytes at `starts`, as uint8 rows, with no regard to ordering."""
+        unit, index = _UNITS[size], starts // size
+        values = self.data.view(unit).take(index).view(np.uint8).reshape(-1, size)
+        defined = self.defined.view(unit).take(index).view(np.uint8).reshape(-1, size)
+        if is_full(defined):
+            return Bits(values)
+        row, byte = divmod(int((defined != 0xFF).argmax()), size)
+        return Bits(values, defined, self._origins(machine, int(threads[row]), int(starts[row]) + byte))
+
+    def put(self, starts: Array, data: Bits) -> None:
+        size = data.values.shape[1]
+        unit, index = _UNITS[size], starts // size
+        self.data.view(unit)[index] = data.values.view(unit)[:, 0]
+        if data.defined is None:
+            self.defined.view(unit)[index] = _ALL_DEFINED[size]
+        else:
+            self.defined.view(unit)[index] = data.defined.view(unit)[:, 0]
+            self.undefined_stores.append((starts, size, data.origins))
+
+    def _origins(self, machine: Machine, thread: int, address: int) -> Origins:
+        # Only the latest stores are searched, so that a long run stays linear; failing that, the load is named.
+        for starts, size, origins in self.undefined_stores[:-9:-1]:
+            if origins and (starts == address - address % size).any():
+                return origins
+        where = f"{machine.name_thread(thread)} read {self.name_address(address)}"
+        return ((machine.site, f"where {where}, which nothing had defined"),)
+
+
+def locate(machine: Machine, region: Region, threads: Array, offsets: Array, size: int) -> Array:
+    """The addresses of `offsets` within `region`, once they are seen to be aligned and in bounds."""
+    union = int(np.bitwise_or.reduce(offsets))
+    if union < 0 or (union + size > region.size and int(offsets.max()) + size > region.size):
+        at = int(((offsets < 0) | (offsets > region.size - size)).argmax())
+        message = f"the {size} bytes at offset {offsets[at]} are outside {region.name}, which has {region.size} bytes"
+        raise machine.error(hazards.OUT_OF_BOUNDS, threads[at], message)
+    starts = offsets + region.start if region.start else offsets
+    if (union | region.start) % size and (starts % size).any():
+        at = int((starts % size != 0).argmax())
+        message = f"the address of offset {offsets[at]} of {region.name}, {starts[at]}, is not a multiple of {size}"
+        raise machine.error(hazards.MISALIGNED, threads[at], message)
+    return starts
+
+
+def load(machine: Machine, memory: Memory, threads: Array, starts: Array, size: int, sort: Sort = "read") -> Bits:
+    note(machine, memory, sort, threads, starts, size)
+    return memory.get(machine, threads, starts, size)
+
+
+def store(machine: Machine, memory: Memory, threads: Array, starts: Array, data: Bits, sort: Sort = "write") -> None:
+    """`data` has a contiguous row of bytes for each thread."""
+    if memory.space == "global":
+        machine.require_defined(data, threads, lambda at: memory.name_address(starts[at[0]] + at[1]))
+    note(machine, memory, sort, threads, starts, data.values.shape[1], data)
+    memory.put(starts, data)
+
+
+def note(
+    machine: Machine, memory: Memory, sort: Sort, threads: Array, starts: Array, size: int, data: Bits | None = None
+) -> None:
+    """Records an access, and raises if it races with an earlier one."""
+    if not machine.hazards or memory.space == "local":
+        return
+    clocks = machine.clocks
+    access = Access(
+        threads, starts, size, clocks.now, machine.site, clocks.base, clocks.settled, data if sort == "write" else None
+    )
+    for earlier_sort, channel in _CONFLICTS[sort].items():
+        if earlier_sort in memory.histories:
+            for conflict in memory.histories[earlier_sort].conflicts(access, clocks, channel):
+                raise _race(machine, memory, sort, access, earlier_sort, conflict)
+    if sort not in memory.histories:
+        memory.histories[sort] = History(len(memory.data), clocks.threads)
+    if sort == "write":
+        _note_write(machine, memory, access)
+    else:
+        memory.histories[sort].log.append(access)
+
+
+def _note_write(machine: Machine, memory: Memory, access: Access) -> None:
+    history = memory.histories["write"]
+    follows_others, overlaps_itself = history.add_write(access, machine.clocks)
+    conflicts = list(history.search(access, machine.clocks, PLAIN)) if follows_others else []
+    if overlaps_itself:
+        # Comparing each row with one other at its address is enough to show that all agree.
+        _, firsts, inverse = np.unique(access.starts, return_index=True, return_inverse=True)
+        conflicts.append(Conflict(access, firsts[inverse], np.arange(len(inverse))))
+    for earlier, theirs, ours in conflicts:
+        differs = _differing(earlier, theirs, access, ours)
+        if differs.any():
+            raise _race(machine, memory, "write", access, "write", Conflict(earlier, theirs[differs], ours[differs]))
+
+
+def _differing(first: Access, first_rows: Array, second: Access, second_rows: Array) -> Array:
+    """Which pairs of overlapping rows write different bits to the bytes that they share."""
+    starts = np.maximum(first.starts[first_rows], second.starts[second_rows])
+    shared = starts[:, None] + np.arange(min(first.size, second.size))
+
+    def written(access: Access, rows: Array) -> tuple[Array, Array]:
+        assert access.data is not None
+        where = rows[:, None], shared - access.starts[rows, None]
+        defined = access.data.mask[where]
+        return access.data.values[where] & defined, defined
+
+    (values, defined), (other_values, other_defined) = written(first, first_rows), written(second, second_rows)
+    differs: Array = ((values != other_values) | (defined != other_defined)).any(axis=1)
+    return differs
+
+
+def _race(
+    machine: Machine, memory: Memory, sort: Sort, access: Access, earlier_sort: Sort, conflict: Conflict
+) -> LayoutError:
+    earlier, theirs, ours = conflict.earlier, conflict.theirs[:1], conflict.ours[:1]
+    thread, other = access.threads[ours], earlier.threads[theirs]
+    rule, missing = hazards.RACE, "no barrier lies between them"
+    if earlier_sort == "async":
+        rule, missing = hazards.NOT_AWAITED, "that work must first be committed, and its mbarrier waited for"
+    elif sort == "async" and machine.clocks.ordered(PLAIN, thread, other + earlier.base, earlier.time).all():
+        rule, missing = hazards.MISSING_PROXY_FENCE, "no fence.proxy.async lies between them"
+    elif earlier is access:
+        missing = "their values differ"
+    address = max(access.starts[ours[0]], earlier.starts[theirs[0]])
+    return machine.error(
+        rule,
+        thread[0],
+        f"its {_VERBS[sort]} of {memory.name_address(address)} is not ordered after the {_VERBS[earlier_sort]} by "
+        f"{machine.name_thread(other[0], earlier.base)} in {machine.describe(earlier.site)}: {missing}",
+    )

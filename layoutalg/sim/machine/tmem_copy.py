@@ -1,0 +1,85 @@
+"""`tcgen05.cp`, from shared memory to tensor memory, and the `tcgen05.commit` that reports asynchronous work done."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from layoutalg.diagnostics.rules import hazards
+from layoutalg.sim.machine.barriers import Barriers
+from layoutalg.sim.machine.clocks import ASYNC
+from layoutalg.sim.machine.matrices import SharedOperand, claim_matrix
+from layoutalg.sim.machine.memory import Memory
+from layoutalg.sim.machine.tmem import CELLS, LANES, Tmem, TmemOperand
+from layoutalg.sim.machine.tmem_order import ALL_GROUPS, COLUMNS
+from layoutalg.sim.machine.values import Array, viewed
+from layoutalg.sim.machine.warps import unpack_narrow
+
+_LANE = np.arange(LANES)
+_SOURCE_ROWS: dict[tuple[str, str | None], tuple[int, int, Array]] = {  # rows, 16-byte units, the row of each lane
+    ("128x256b", None): (128, 2, _LANE),
+    ("128x128b", None): (128, 1, _LANE),
+    ("64x128b", "warpx2::02_13"): (64, 1, _LANE % 64),
+    ("64x128b", "warpx2::01_23"): (64, 1, _LANE // 64 * 32 + _LANE % 32),
+    ("32x128b", "warpx4"): (32, 1, _LANE % 32),
+    ("4x256b", None): (4, 2, _LANE[:4]),  # to one lane of each quarter
+}
+NARROW_SHIFT = {4: 2, 6: 0}  # the lowest bit of a narrow value within its byte of TMEM
+_DECOMPRESSED_BITS = {None: 8, "b8x16.b4x16_p64": 4, "b8x16.b6x16_p32": 6}
+
+
+def copy(
+    tmem: Tmem,
+    shared: Memory,
+    thread: int,
+    target: TmemOperand,
+    source: SharedOperand,
+    shape: str,
+    multicast: str | None,
+    decompress: str | None,
+    cta_group: int,
+) -> None:
+    machine = tmem.machine
+    form = ".".join(filter(None, ("tcgen05.cp", shape, multicast)))
+    if (shape, multicast) not in _SOURCE_ROWS or decompress not in _DECOMPRESSED_BITS:
+        raise machine.error(
+            hazards.ILLEGAL_INSTRUCTION, thread, f"there is no {form}{f'.{decompress}' * bool(decompress)}"
+        )
+    if target.lane:
+        message = f"address {target.address:#x} is in lane {target.lane}, but a copy starts at lane 0"
+        raise machine.error(hazards.MISALIGNED, thread, message)
+    machine.forms.update((form, f"tcgen05.cp.cta_group::{cta_group}"), [f"tcgen05.cp.{decompress}"] * bool(decompress))
+    rows, units, source_rows = _SOURCE_ROWS[shape, multicast]
+    lanes, groups = (_LANE[::32], ALL_GROUPS[::2]) if rows == 4 else (_LANE, ALL_GROUPS)
+    bits = _DECOMPRESSED_BITS[decompress]
+
+    def run(starts: Array, cells: Array) -> None:
+        data = shared.get(machine, np.full(len(starts), thread), starts, 16)
+        if bits < 8:
+            data = unpack_narrow(data, bits, NARROW_SHIFT[bits])
+        tmem.put(cells, viewed(data, np.uint32).moved(lambda array: array.reshape(rows, -1)[source_rows]))
+
+    for cta in tmem.ctas_of(thread, cta_group):
+        starts = claim_matrix(machine, shared, thread, cta, "the source", source, False, rows, units)
+        tmem.claim("cp", thread, cta, target, groups, (1 << 4 * units) - 1)
+        cells = cta * CELLS + lanes[:, None] * COLUMNS + target.column + np.arange(4 * units)
+        machine.issue("async", thread, functools.partial(run, starts, cells))
+
+
+def commit(tmem: Tmem, barriers: Barriers, thread: int, addresses: Sequence[int], cta_group: int) -> None:
+    """Arrives at each mbarrier once all the MMAs and copies that `thread` has issued are complete."""
+    machine, threads = tmem.machine, np.array([thread])
+    tmem.ctas_of(thread, cta_group)
+    tmem.order.fence_before(threads)
+    known = machine.clocks.release(threads)
+    known[ASYNC, thread] = machine.clocks.now
+    mbarriers = [barriers.find(threads, address) for address in addresses]
+    machine.forms.add("tcgen05.commit" + ".multicast::cluster" * (len(addresses) > 1))
+
+    def run() -> None:
+        for mbarrier in mbarriers:
+            barriers.signal(mbarrier, threads, 1, known)
+
+    machine.issue("async", thread, run, signals=True)

@@ -1,0 +1,157 @@
+"""Which accesses to tensor memory are ordered, and what is missing between those that are not.
+
+Every tcgen05 instruction touches whole columns of whole groups of 16 lanes, so what it touches in one CTA is a set of
+8 x 512 *places*, kept as the bits of one integer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Literal
+
+import numpy as np
+
+from layoutalg.diagnostics import Rule
+from layoutalg.diagnostics.rules import hazards
+from layoutalg.sim.machine.clocks import ASYNC, FOREVER, LOADED, PLAIN, STORED, WARP
+from layoutalg.sim.machine.state import Machine
+from layoutalg.sim.machine.values import Array
+
+COLUMNS = 512
+GROUP_LANES = 16
+ALL_GROUPS = range(8)
+
+Use = Literal["ld", "st", "cp", "accumulator", "operand", "dealloc"]
+_READS = ("ld", "operand")
+_CHANNEL = {"ld": LOADED, "st": STORED}
+_VERBS = {
+    "ld": "load",
+    "st": "store",
+    "cp": "copy",
+    "accumulator": "MMA's write",
+    "operand": "MMA's read",
+    "dealloc": "freeing",
+}
+
+
+def places_of(groups: Iterable[int], columns: int) -> int:
+    """`columns` has a bit for each column."""
+    return sum(columns << COLUMNS * group for group in groups)
+
+
+class _Trail:
+    """What one thread or warp has done of one use: for each set of places and shape, the last time and site."""
+
+    def __init__(self) -> None:
+        self.places = 0
+        self.latest = 0
+        self.touches: dict[tuple[int, Hashable], tuple[int, int]] = {}
+
+
+class TmemOrder:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._trails: list[dict[tuple[Use, int], _Trail]] = [{} for _ in range(machine.ctas)]
+        self._waited = np.zeros_like(machine.clocks.own)
+        self._last_mma: dict[int, int] = {}
+
+    def wait(self, threads: Array, access: Literal["ld", "st"]) -> None:
+        machine = self._machine
+        for first in machine.whole_warps(threads):
+            machine.land(access, first)
+        self._waited[_CHANNEL[access], threads] = machine.clocks.now
+        if not machine.strict:
+            self.fence_before(threads)
+
+    def fence_before(self, threads: Array) -> None:
+        self._machine.clocks.own[LOADED:, threads] = self._waited[LOADED:, threads]
+
+    def fence_after(self, threads: Array) -> None:
+        clocks = self._machine.clocks
+        clocks.view_at_after_fence[threads] = clocks.view[threads]
+
+    def touch(self, use: Use, thread: int, cta: int, places: int, shape: Hashable = None) -> None:
+        """Records an access by `thread`, or by the warp that it leads. MMAs of one `shape` run in order."""
+        machine = self._machine
+        if not machine.hazards:
+            return
+        trails = self._trails[cta]
+        for (earlier, agent), trail in trails.items():
+            if trail.places & places and not (earlier in _READS and use in _READS):
+                self._check(use, thread, cta, places, shape, earlier, agent, trail)
+        if use == "dealloc":
+            for trail in trails.values():
+                trail.touches = {key: value for key, value in trail.touches.items() if not key[0] & places}
+            return
+        if (use, thread) not in trails:
+            trails[use, thread] = _Trail()
+        trail = trails[use, thread]
+        trail.places |= places
+        trail.latest = machine.clocks.now
+        trail.touches[places, shape] = trail.latest, machine.site
+        if use == "accumulator":
+            self._last_mma[thread] = trail.latest
+
+    def _check(
+        self, use: Use, thread: int, cta: int, places: int, shape: Hashable, earlier: Use, agent: int, trail: _Trail
+    ) -> None:
+        horizon = self._in_order_until(earlier, use, thread) if agent == thread else 0
+        if trail.latest > horizon:
+            horizon = max(horizon, self._complete_until(earlier, agent, use, thread))
+        if trail.latest <= horizon:
+            return
+        machine = self._machine
+        for (touched, earlier_shape), (time, site) in trail.touches.items():
+            pipelined = earlier == use == "accumulator" and agent == thread and earlier_shape == shape
+            if time > horizon and touched & places and not pipelined:
+                common = touched & places
+                group, column = divmod((common & -common).bit_length() - 1, COLUMNS)
+                rule, missing = self._diagnose(earlier, agent, time, use, thread)
+                raise machine.error(
+                    rule,
+                    thread,
+                    f"the {_VERBS[use]} of TMEM lane {group * GROUP_LANES}, column {column}"
+                    f"{f' in CTA {cta}' if machine.ctas > 1 else ''} is not ordered after the {_VERBS[earlier]} by "
+                    f"{machine.name_thread(agent)} in {machine.describe(site)}: {missing}",
+                )
+
+    def _in_order_until(self, earlier: Use, later: Use, thread: int) -> int:
+        """The time up to which the pipeline itself orders two uses by one thread or warp."""
+        if (earlier, later) == ("cp", "operand"):
+            return FOREVER
+        if self._machine.strict:
+            return 0
+        # Only one of the manual's releases, 9.1 and 9.4, orders each of these.
+        if (earlier, later) == ("cp", "cp"):
+            return self._last_mma.get(thread, 0)
+        in_order = (earlier, later) in (("ld", "st"), ("st", "st"), ("cp", "accumulator"))
+        return FOREVER if in_order or (earlier == "operand" and later in ("cp", "accumulator")) else 0
+
+    def _complete_until(self, earlier: Use, agent: int, later: Use, thread: int) -> int:
+        """The time up to which `thread` may take what `agent` did as complete."""
+        strict, channel = self._machine.strict, _CHANNEL.get(earlier, ASYNC)
+        same_warp = agent // WARP == thread // WARP
+        if earlier == "ld" and later == "dealloc" and not strict:  # JAX frees TMEM without tcgen05.wait::ld
+            return FOREVER if same_warp else self._known(PLAIN, agent, later, thread, fenced=False)
+        if channel != ASYNC and same_warp:
+            return int(self._waited[channel, agent])
+        return self._known(channel, agent, later, thread, fenced=strict or (channel == ASYNC and later in _CHANNEL))
+
+    def _known(self, channel: int, agent: int, later: Use, thread: int, fenced: bool) -> int:
+        clocks = self._machine.clocks
+        views = clocks.view_at_after_fence if fenced else clocks.view
+        askers = views[thread : thread + (WARP if later in ("ld", "st", "dealloc") else 1)]
+        tellers = slice(agent, agent + (1 if channel == ASYNC else WARP))  # any lane can speak for its warp
+        return int(clocks.horizon(channel, askers, tellers).max(axis=1).min())
+
+    def _diagnose(self, earlier: Use, agent: int, time: int, later: Use, thread: int) -> tuple[Rule, str]:
+        channel = _CHANNEL.get(earlier, ASYNC)
+        if self._known(channel, agent, later, thread, fenced=False) >= time:
+            return hazards.MISSING_TMEM_FENCE, "no tcgen05.fence::after_thread_sync follows the synchronisation"
+        if channel == ASYNC:
+            return hazards.NOT_AWAITED, "that work must first be committed, and its mbarrier waited for"
+        if self._waited[channel, agent] < time and (self._machine.strict or (earlier, later) != ("ld", "dealloc")):
+            return hazards.MISSING_TMEM_WAIT, f"that warp has not run tcgen05.wait::{earlier} since"
+        if self._machine.strict and self._machine.clocks.own[channel, agent : agent + WARP].max() < time:
+            return hazards.MISSING_TMEM_FENCE, "no tcgen05.fence::before_thread_sync follows that warp's wait"
+        return hazards.RACE, f"no barrier follows that warp's tcgen05.wait::{earlier} and its fence"

@@ -1,0 +1,78 @@
+"""Where a tile's elements are, worked out from its layout's digits. The planner has its own code for this.
+
+Every table here has the size of the view, whatever the size of its parent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from layoutalg.algebra.layout import Digits
+from layoutalg.diagnostics.rules.algebra import TOO_LARGE
+from layoutalg.hardware.memory import THREADS
+from layoutalg.sim.machine.values import Array
+from layoutalg.tiles import Tile
+
+MAX_ELEMENTS = 1 << 27
+
+
+def along(digits: Digits, coordinates: Array) -> Array:
+    """What each coordinate of one axis adds to a layout's value."""
+    total, place = np.zeros_like(coordinates), 1
+    for extent, stride in digits:
+        total += coordinates // place % extent * stride
+        place *= extent
+    return total
+
+
+def _values(tile: Tile, axes: Sequence[tuple[int, Array]]) -> Array:
+    """The layout's value on a grid, given by an input of the layout and its coordinates for each axis."""
+    layout = tile.storage.layout
+    plain = np.array(layout.offset, np.int64)
+    for axis, coordinates in axes:
+        plain = plain[..., None] + along(layout.digits[axis], coordinates)
+    flips = [(bit, image ^ 1 << bit) for bit, image in enumerate(layout.xor) if image != 1 << bit]
+    values = plain
+    for bit, flip in flips:
+        values = values ^ (plain >> bit & 1) * flip
+    return values
+
+
+def _extent_in_cta(tile: Tile, axis: int, extent: int) -> int:
+    return extent // 2 if axis == tile.storage.cta_split else extent
+
+
+def bit_addresses(tile: Tile) -> Array:
+    """The first bit of each element of one CTA's part of a memory tile, as an array [copy, *coordinates]."""
+    storage, rank = tile.storage, len(tile.shape)
+    axes = [(span.axis, span.start, _extent_in_cta(tile, span.axis, span.size)) for span in tile.spans]
+    if prod(size for *_, size in axes) > MAX_ELEMENTS:
+        raise TOO_LARGE.error(f"a table holds at most {MAX_ELEMENTS} elements, and this tile has {tile.size}")
+    grid = [(axis, np.arange(start, start + size)) for axis, start, size in axes]
+    if len(storage.layout.digits) > rank:
+        values = _values(tile, [(rank, np.arange(storage.layout.shape[rank])), *grid])
+    else:
+        values = _values(tile, grid)[None]
+    bits = storage.element.bits
+    if storage.memory == "tmem":
+        return values + 2 if storage.padded and bits == 4 else values  # e2m1 takes bits 2 to 5 of its byte
+    return values // 16 * 128 + values % 16 * bits if storage.padded else values * bits
+
+
+def held_elements(tile: Tile) -> Array:
+    """For each [thread, slot] of a fragment, the row-major number of its element in one CTA's view, or -1."""
+    slots, lanes, warps = (np.arange(extent) for extent in tile.storage.layout.shape)
+    held = _values(tile, [(2, warps), (1, lanes), (0, slots)]).reshape(THREADS, -1)
+    if [(span.axis, span.size) for span in tile.spans] == list(enumerate(tile.storage.shape)):
+        return held
+    whole = [_extent_in_cta(tile, axis, extent) for axis, extent in enumerate(tile.storage.shape)]
+    coordinates = np.unravel_index(held, whole)
+    numbers, inside = np.zeros_like(held), np.ones(held.shape, bool)
+    for span in tile.spans:
+        at, extent = coordinates[span.axis] - span.start, _extent_in_cta(tile, span.axis, span.size)
+        numbers = numbers * extent + at
+        inside &= (at >= 0) & (at < extent)
+    return np.where(inside, numbers, -1)

@@ -1,0 +1,209 @@
+"""Reading and writing a tile's elements in a running program, from outside the simulated GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.diagnostics import LayoutError
+from layoutalg.hardware.bits import raw_dtype, read_bits, write_bits
+from layoutalg.hardware.memory import THREADS, TMEM_COLUMNS, TMEM_LANE_STRIDE, WORD_BITS
+from layoutalg.ir.naming import name_of
+from layoutalg.sim.machine.pages import Pages
+from layoutalg.sim.plan.run import ProgramRun
+from layoutalg.tiles import GmemTile, Tile
+from layoutalg.tiles.tile import is_whole
+from layoutalg.verify.places import bit_addresses, held_elements
+
+Array = NDArray[Any]
+DEVICES = 2  # behind a multimem pointer, unless the caller says otherwise
+_DENSE_BYTES = 16  # for each element: a buffer with more is mostly gaps
+_LANE_BITS = TMEM_COLUMNS * WORD_BITS
+
+
+def cut(array: Array, view: Tile) -> Array:
+    """The part of an array of the parent's shape that `view` is."""
+    return array[tuple(slice(*ends) for ends in view.box)].transpose([span.axis for span in view.spans])
+
+
+class Places:
+    """The bit addresses of views, kept from one run to the next.
+
+    A global buffer that `tiles` cover only in part, or that is mostly gaps, gets `pages` for its views alone.
+    """
+
+    def __init__(self, tiles: Iterable[Tile]) -> None:
+        self.pages: dict[str, Pages] = {}
+        self.held: dict[Tile, Array] = {}
+        self._tables: dict[Tile, Array] = {}
+        views: dict[str, dict[GmemTile, None]] = {}
+        for tile in (tile for tile in tiles if isinstance(tile, GmemTile)):
+            views.setdefault(name_of(tile), {})[tile] = None
+        for name, used in views.items():
+            if not any(is_whole(view) and view.nbytes <= _DENSE_BYTES * view.size for view in used):
+                tables = {view: bit_addresses(view) for view in used}
+                spill = (0, 5) if next(iter(used)).storage.element.bits == 6 else (0,)  # it may lie in two bytes
+                pages = self.pages[name] = Pages(bits + end >> 3 for bits in tables.values() for end in spill)
+                self._tables |= {view: pages.packed(bits >> 3) << 3 | bits & 7 for view, bits in tables.items()}
+
+    def of(self, tile: Tile) -> Array:
+        """An array [copy, *coordinates]. In TMEM, lanes follow one another with no gap."""
+        if (places := self._tables.get(tile)) is None:
+            places = bit_addresses(tile)
+            if tile.memory == "tmem":
+                lanes, within = np.divmod(places, TMEM_LANE_STRIDE)
+                places = lanes * _LANE_BITS + within
+            self._tables[tile] = places
+        return places
+
+
+class Probes:
+    """Values are raw bits, in arrays of a view's shape. `registers` says where each fragment now is."""
+
+    def __init__(self, run: ProgramRun, devices: int, places: Places) -> None:
+        self.run, self.devices, self._places = run, devices, places
+        self.registers = {binding.name: binding.registers for binding in run.program.inputs}
+
+    def write(self, tile: Tile, raw: Array, device: int | None = None) -> None:
+        """Sets every copy of each element."""
+        if tile.memory == "registers":
+            self._write_fragment(tile, raw)
+            return
+        bits = tile.storage.element.bits
+        ones = np.full((), (1 << bits) - 1, raw.dtype)
+        places = self._addresses(tile)
+        for part, on_device, data, defined in self.memories(tile):
+            if device in (None, on_device):
+                if tile.memory == "tmem" and tile.storage.padded:
+                    data[places >> 3], defined[places >> 3] = 0, 0xFF
+                write_bits(data, places, bits, raw[part])
+                write_bits(defined, places, bits, ones)
+
+    def read(self, tile: Tile) -> Iterator[tuple[Any, Array, Array, int]]:
+        """For each copy: an index into the view, the values there, which of them are defined, and the device."""
+        bits = tile.storage.element.bits
+        if tile.memory == "registers":
+            yield from self._read_fragment(tile)
+            return
+        places = self._addresses(tile)
+        for part, device, data, defined in self.memories(tile):
+            for copy in places:
+                yield part, read_bits(data, copy, bits), read_bits(defined, copy, bits) == (1 << bits) - 1, device
+
+    def undefine(self, tile: Tile) -> None:
+        places, element = self._addresses(tile), tile.storage.element
+        for *_, defined in self.memories(tile):
+            write_bits(defined, places, element.bits, np.zeros((), raw_dtype(element)))
+
+    def mask(self, tile: Tile) -> Array:
+        """The bytes of the tile's memory, with the bits of its elements set."""
+        element, mask = tile.storage.element, np.zeros_like(next(self.memories(tile))[2])
+        write_bits(mask, self._addresses(tile), element.bits, np.full((), (1 << element.bits) - 1, raw_dtype(element)))
+        return mask
+
+    def has_address(self, tile: Tile) -> bool:
+        """A kernel's TMEM has none until it is allocated."""
+        try:
+            self._addresses(tile)
+        except LayoutError:
+            return False
+        return True
+
+    def _parts(self, tile: Tile) -> list[Any]:
+        """The part of the view that each CTA holds."""
+        if tile.cta_split is None:
+            return [...] * (1 if isinstance(tile, GmemTile) else self.run.program.cta_group)
+        middle = tile.shape[tile.cta_split] // 2
+        return [(*[slice(None)] * tile.cta_split, slice(start, start + middle)) for start in (0, middle)]
+
+    def _addresses(self, tile: Tile) -> Array:
+        if tile.memory != "tmem":
+            return self._places.of(tile)
+        lane, column = divmod(self.run.tmem_base(name_of(tile)), 1 << 16)
+        return self._places.of(tile) + (lane * _LANE_BITS + column * WORD_BITS)
+
+    def memories(self, tile: Tile) -> Iterator[tuple[Any, int, Array, Array]]:
+        """For each CTA and device: its part of the view, the device, the buffer's bytes and their defined bits."""
+        for cta, part in enumerate(self._parts(tile)):
+            for device in range(self.devices if tile.memory == "multimem" else 1):
+                data, defined = self.run.memory(name_of(tile), cta, device)
+                yield part, device, data.reshape(-1), defined.reshape(-1)
+
+    def _held(self, tile: Tile) -> Array:
+        """For each thread of each CTA and each slot, the row-major number in the view of its element, or -1."""
+        if (held := self._places.held.get(tile)) is None:
+            local = np.zeros((THREADS, 1), np.int64) if tile.storage.splat else held_elements(tile)
+            if tile.cta_split is None:
+                held = np.tile(local, (self.run.program.cta_group, 1))
+            else:
+                numbers = np.arange(tile.size).reshape(tile.shape)
+                held = np.concatenate(
+                    [np.where(local < 0, -1, numbers[part].reshape(-1)[local]) for part in self._parts(tile)]
+                )
+            self._places.held[tile] = held
+        return held
+
+    def _write_fragment(self, tile: Tile, raw: Array) -> None:
+        held, registers = self._held(tile), self.registers[name_of(tile)]
+        room = tile.storage.element.register_bits
+        values, defined = _slots(raw.reshape(-1)[held], room, len(registers)), None
+        if held.min() < 0 or held.shape[1] * room % WORD_BITS:
+            defined = _slots(np.where(held < 0, 0, np.array((1 << room) - 1, raw.dtype)), room, len(registers))
+        for at, register in enumerate(registers):
+            if defined is None:
+                self.run.set_register(register, values[at])
+            else:
+                old, old_defined = self._register(register)
+                self.run.set_register(
+                    register, values[at] & defined[at] | old & ~defined[at], defined[at] | old_defined
+                )
+
+    def _register(self, register: int) -> tuple[Array, Array]:
+        try:
+            return self.run.register(register)
+        except LayoutError:  # an input that is being set for the first time
+            nothing = np.zeros(THREADS * self.run.program.cta_group, np.uint32)
+            return nothing, nothing
+
+    def _read_fragment(self, tile: Tile) -> Iterator[tuple[Any, Array, Array, int]]:
+        held, element = self._held(tile), tile.storage.element
+        mask = (1 << element.bits) - 1
+        words = self.run.registers(self.registers[name_of(tile)])
+        values, defined = (
+            _elements(rows, element.register_bits)[:, : held.shape[1]] & mask for rows in (words.values, words.mask)
+        )
+        inside: Any = held >= 0 if held.min() < 0 else ...
+        yield _Flat(held[inside]), values[inside].astype(raw_dtype(element), copy=False), defined[inside] == mask, 0
+
+
+class _Flat:
+    """An index into a view by row-major numbers."""
+
+    def __init__(self, numbers: Array) -> None:
+        self.numbers = numbers
+
+
+def select(array: Array, index: Any) -> Array:
+    """The part of a view's array that an index from `Probes.read` names."""
+    part: Array = array.reshape(-1)[index.numbers] if isinstance(index, _Flat) else array[index]
+    return part
+
+
+def _slots(values: Array, bits: int, count: int) -> Array:
+    """[thread, slot] elements as [register, thread] words."""
+    padded = np.zeros((len(values), count * WORD_BITS // bits), values.dtype)
+    padded[:, : values.shape[1]] = values
+    if bits < 8:
+        shifted = padded.reshape(len(values), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
+        padded = np.bitwise_or.reduce(shifted, axis=2)
+    return np.ascontiguousarray(padded.view(np.uint32).T)
+
+
+def _elements(rows: Array, bits: int) -> Array:
+    """[thread, register] words as [thread, slot] elements, with higher bits left to be masked."""
+    if bits >= 8:
+        return rows.view(f"u{bits // 8}")
+    return (rows.view(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)).reshape(len(rows), -1)

@@ -1,0 +1,101 @@
+"""Test data with which a wrong move cannot give the right bits by luck.
+
+A program cuts its data no finer than some grain: 16 bits if it only swaps the halves of registers, say. Each piece of
+that size gets a number of its own, never 0, which is spelled out over as many runs as it takes. Where the program
+also merges bits by `and` and `or`, each run is repeated with every bit flipped, so that each bit is seen both ways.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from math import gcd
+
+import numpy as np
+
+from layoutalg.hardware.bits import raw_dtype
+from layoutalg.ir import instructions as ir
+from layoutalg.ir.index import Index
+from layoutalg.ir.plan import Plan
+from layoutalg.sim.machine.values import Array
+from layoutalg.sim.plan.threads import values_at_rest
+from layoutalg.tiles import Tile
+from layoutalg.verify.reference import is_arithmetic
+
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _grain(plan: Plan) -> int:
+    """The instructions move bits only in aligned pieces of this many."""
+    grain = 32
+    selectors: set[Index] = set()
+    positions: set[Index] = set()
+    for instruction in plan.instructions:
+        if isinstance(instruction, ir.Permute):
+            selectors.add(instruction.selector)
+        elif isinstance(instruction, ir.Insert):
+            positions |= {instruction.from_bit, instruction.to_bit, instruction.width}
+        elif isinstance(instruction, ir.Load | ir.Store | ir.Reduce):
+            grain = gcd(grain, 8 * instruction.size)
+        elif isinstance(instruction, ir.LoadMatrix | ir.StoreMatrix):
+            grain = gcd(grain, 8 if str(instruction.form).endswith("b8") else 16)
+        elif isinstance(instruction, ir.MoveMatrix) or getattr(instruction, "packed", False):
+            grain = gcd(grain, 16)
+    if selectors and grain > 8:
+        chosen = np.concatenate(values_at_rest(plan.program, selectors))
+        halves = np.concatenate([chosen, chosen >> 8]) & 0x77
+        grain = 16 if (halves == (halves & 6) * 0x11 + 0x10).all() else 8
+    if positions:
+        grain = gcd(grain, int(np.gcd.reduce(np.concatenate(values_at_rest(plan.program, positions)))))
+    return grain
+
+
+def _merges_bits(plan: Plan) -> bool:
+    begins = (0, *(step.stop for step in plan.steps))
+    return any(
+        isinstance(instruction, ir.Reduce)
+        for op, begin, step in zip(plan.operations, begins, plan.steps, strict=False)
+        if not is_arithmetic(op)
+        for instruction in plan.instructions[begin : step.stop]
+    )
+
+
+class Tags:
+    """Numbers the pieces of some views. It takes `runs` runs to tell them all apart."""
+
+    def __init__(self, plan: Plan, views: Iterable[Tile]) -> None:
+        self._cut = _grain(plan)
+        self._repeats = 2 if _merges_bits(plan) else 1
+        self._firsts: dict[Tile, int] = {}
+        counts: Counter[int] = Counter()
+        for view in views:
+            grain = self._grain_of(view)
+            if view not in self._firsts and view.storage.value is None:
+                self._firsts[view] = counts[grain] + 1
+                counts[grain] += view.size * view.storage.element.bits // grain
+        self._digits = max((-(-count.bit_length() // grain) for grain, count in counts.items()), default=1)
+        self.runs = self._digits * self._repeats
+
+    def _grain_of(self, view: Tile) -> int:
+        return gcd(self._cut, view.storage.element.bits)
+
+    def is_flipped(self, run: int) -> bool:
+        return run % self._repeats == 1
+
+    def of(self, view: Tile, run: int) -> Array:
+        element = view.storage.element
+        if view.storage.value is not None:
+            return np.full(view.shape, view.storage.value, raw_dtype(element))
+        grain, first = self._grain_of(view), self._firsts[view]
+        pieces, width = element.bits // grain, min(self._digits * grain, 64)
+        numbers = np.arange(first, first + view.size * pieces, dtype=np.uint64)
+        for _ in range(2):  # each step is one-to-one, and together they make every byte depend on every bit
+            numbers = numbers * _SCRAMBLE & np.uint64((1 << width) - 1)
+            numbers ^= numbers >> np.uint64((width + 1) // 2)
+        numbers >>= np.uint64(run // self._repeats * grain % width)
+        numbers = (~numbers if self.is_flipped(run) else numbers) & np.uint64((1 << grain) - 1)
+        tags, *higher = numbers.astype(raw_dtype(element)).reshape(pieces, *view.shape)
+        for at, piece in enumerate(higher, 1):
+            tags |= piece << at * grain
+        result: Array = tags
+        return result
