@@ -25,7 +25,7 @@ _PROGRAM_KEYS = ("instructions", "buffers", "inputs", "outputs", "variables", "t
 
 def write(plan: Plan) -> str:
     tiles = {name_of(tile): tile for op in plan.operations for tile in op.tiles.values()}
-    program = _plain(plan.program)
+    program = {key: value for key, value in _plain(plan.program).items() if key != "warps"}
     listed = program.pop("instructions")
     document = {
         "format": FORMAT,

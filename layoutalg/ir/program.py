@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import attrs
 
+from layoutalg._pickles import gained_fields
+from layoutalg.hardware.memory import LANES, WARPS
 from layoutalg.ir.instructions import Instruction, Register, Space
 
 SCRATCH = "$scratch"  # shared memory that a plan may overwrite
@@ -33,11 +35,12 @@ class Binding:
     registers: tuple[Register, ...]
 
 
+@gained_fields
 @attrs.frozen
 class Program:
     """Instructions with their operands.
 
-    A `standalone` program is a whole kernel of `cta_group` CTAs of 128 threads. Its parameters are pointers: to its
+    A `standalone` program is a whole kernel of `cta_group` CTAs of `warps` warps. Its parameters are pointers: to its
     global and multimem buffers, in order, and then to one int32 for each of `variables`. It needs `shared_bytes` of
     shared memory, and allocates and frees its own TMEM.
 
@@ -53,6 +56,12 @@ class Program:
     target: str = "sm_100a"
     cta_group: int = 1
     standalone: bool = False
+    warps: int = attrs.field(default=WARPS, kw_only=True)
+
+    @property
+    def threads(self) -> int:
+        """In each CTA."""
+        return self.warps * LANES
 
     @property
     def params(self) -> tuple[str, ...]:

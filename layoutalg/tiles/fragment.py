@@ -84,6 +84,11 @@ class Fragment(Tile):
         return 1 if self.storage.splat else self.storage.layout.shape[0]
 
     @property
+    def warps(self) -> int:
+        """How many warps of each CTA hold the fragment."""
+        return self.storage.layout.shape[2]
+
+    @property
     def registers(self) -> int:
         """How many 32-bit registers of each thread the whole fragment takes."""
         return -(-self.slots * self.storage.element.register_bits // WORD_BITS)
