@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, final
 
-from layoutalg.algebra.digits import Digit as Digit
-from layoutalg.algebra.digits import Digits as Digits
-from layoutalg.algebra.digits import evaluate, extent_of, merge, sums
+from layoutalg import _late
+from layoutalg.algebra.digits import Digit as Digit, Digits as Digits, evaluate, extent_of, merge, sums
 from layoutalg.algebra.xor import scramble
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import integer, integers, require_countable, shown
@@ -259,10 +258,8 @@ class Layout(_Parts):
 
     def _repr_svg_(self) -> str | None:
         """A picture, for notebooks. None, which makes them show the text, where it would be too large."""
-        from layoutalg import viz
-
         try:
-            return viz.svg(self)
+            return _late.svg(self)
         except LayoutError:
             return None
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 LANES = 32
+# A warpgroup is the hardware's unit: each of its warps reaches one quarter of TMEM's lanes. A fragment's own number of
+# warps is `Fragment.warps`.
 WARPS = 4
 THREADS = LANES * WARPS
 WORD_BITS = 32

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from layoutalg import _late
 from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
@@ -114,9 +115,7 @@ def from_foreign(layout: Any) -> Any:
     """Our form of a JAX layout."""
     if not type(layout).__module__.startswith("jax"):
         raise BAD_ARGUMENT.error(f"{shown(layout)} is not a layout, the name of one, or a JAX layout")
-    from layoutalg.interop import from_jax
-
-    return from_jax(layout)
+    return _late.foreign_layout(layout)
 
 
 def _constant(value: Any, element: DType) -> tuple[int, int | float]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence, Set
 from math import gcd, prod
 from typing import Any
 
+from layoutalg import _late
 from layoutalg.algebra.layout import Digits, Layout, trusted
 from layoutalg.diagnostics.arguments import choose, integer, integers, shown
 from layoutalg.diagnostics.problems import Fix
@@ -99,9 +100,7 @@ class RegisterLayout(Value, ABC):
         """`reduce`, with axes counted from the end."""
 
     def _repr_svg_(self) -> str:
-        from layoutalg.viz import svg
-
-        return svg(self)
+        return _late.svg(self)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from math import copysign, isfinite, prod
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
+from layoutalg import _late
 from layoutalg.algebra.digits import restrict
 from layoutalg.algebra.layout import Digits, Layout, trusted
 from layoutalg.diagnostics import Fix
@@ -218,9 +219,7 @@ class Tile:
         return f"{self.recipe.spelling}({', '.join(arguments)}){subscript(self.spans, self.storage.shape)}"
 
     def _repr_svg_(self) -> str:
-        from layoutalg.viz import svg
-
-        return svg(self)
+        return _late.svg(self)
 
 
 def _source(value: Any) -> str:
