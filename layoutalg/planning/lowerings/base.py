@@ -1,0 +1,84 @@
+"""What the planner asks of a lowering.
+
+A lowering works in two steps. `check` searches: it applies the route's rules and decides how the operation is done,
+without NumPy and without listing instructions. `expand` takes that decision and lists the instructions. It leaves out
+the waits, fences and barriers between operations, which follow from the instructions' effects.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
+
+from layoutalg.diagnostics import Problem
+from layoutalg.hardware.targets import Target
+from layoutalg.ir.operations import Operation
+
+if TYPE_CHECKING:
+    from layoutalg.ir.instructions import Address, Instruction
+
+OperationT = TypeVar("OperationT", bound=Operation)
+DecisionT = TypeVar("DecisionT")
+
+
+class Setting(NamedTuple):
+    """What all operations of a program share. `scratch` is the bytes of shared memory that each may overwrite."""
+
+    target: Target
+    cta_group: int
+    scratch: int
+
+
+class Choice(NamedTuple, Generic[DecisionT]):
+    """What `check` found. `decision` is the lowering's own record, and is whole only if no problem is an error."""
+
+    problems: list[Problem]
+    decision: DecisionT | None = None
+
+
+class RegisterFile:
+    """The registers that hold each fragment so far, by name, and the first register that is still unused."""
+
+    def __init__(self) -> None:
+        self.fragments: dict[str, tuple[int, ...]] = {}
+        self.next_register = 0
+
+
+class Expansion(NamedTuple):
+    """One operation's instructions, the lines that `Plan.explain` prints for them, and the scratch that they use."""
+
+    instructions: Sequence[Instruction]
+    notes: Sequence[str] = ()
+    scratch_bytes: int = 0
+
+
+class Lowering(ABC, Generic[OperationT, DecisionT]):
+    """One route from an operation to instructions. It holds no state."""
+
+    # By memory, what a buffer's size is rounded up to, where instructions reach past a tile's end. TMEM's is in columns.
+    PADDING: ClassVar[Mapping[str, int]] = {}
+    # Whether the allocator must give all of an operation's TMEM tiles the same lane offset.
+    SAME_LANE: ClassVar[bool] = False
+    # Whether `check` or `expand` looks at `Setting.scratch`.
+    USES_SCRATCH: ClassVar[bool] = False
+
+    @abstractmethod
+    def check(self, op: OperationT, setting: Setting) -> Choice[DecisionT]:
+        """Takes `op` as the user wrote it, perhaps with unnamed tiles, since messages and fixes speak of that."""
+
+    @abstractmethod
+    def expand(self, op: OperationT, decision: DecisionT, setting: Setting, registers: RegisterFile) -> Expansion:
+        """Takes the same `op` with every tile named, so buffers' names come from `op` and never from `decision`."""
+
+    def cta_group(self, op: OperationT) -> int | None:
+        """The number of CTAs that `op` insists on, or None if it runs in a program for one or for two."""
+        return None
+
+    def needs_control(self, op: OperationT) -> bool:
+        """Whether a kernel with `op` needs control memory: an mbarrier, and a slot for the address of its TMEM."""
+        return any(tile.memory == "tmem" for tile in op.tiles.values())
+
+    def signal(self, barrier: Address, setting: Setting) -> Sequence[Instruction]:
+        """What follows the expansion to arrive at a caller's mbarrier once it is done. Empty if it is synchronous."""
+        return ()
