@@ -1,4 +1,9 @@
-"""One axis as a mixed-radix number: `f(i)` is the sum of the digits of `i`, each times its stride."""
+"""One axis as a mixed-radix number: `f(i)` is the sum of the digits of `i`, each times its stride.
+
+With the digits `((4, 1), (8, 10))`, the index 14 is written (2, 3), since 14 = 2 + 4 * 3, and `f(14)` is
+2 * 1 + 3 * 10 = 32. A digit's *place* is the index at which it first moves: 1 and 4 here. The functions below work on
+the digits and not on the values, so their cost does not grow with the extents.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,10 @@ from math import gcd
 
 Digit = tuple[int, int]  # (extent, stride)
 Digits = tuple[Digit, ...]  # fastest first
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def extent_of(digits: Iterable[Digit]) -> int:
@@ -33,6 +42,22 @@ def bounds(digits: Iterable[Digit], offset: int = 0) -> tuple[int, int]:
         else:
             high += (extent - 1) * stride
     return low, high
+
+
+def interleaving(digits: Iterable[Digit]) -> tuple[int, int] | None:
+    """`(reach, stride)` for the least stride that does not clear the reach of all smaller ones.
+
+    Where there is none, no two indices have the same value. Where there is one, they still may not.
+
+    >>> interleaving([(4, 1), (2, 4)]), interleaving([(4, 1), (2, 3)])
+    (None, (3, 3))
+    """
+    reach = 0
+    for stride, extent in sorted([(abs(stride), extent) for extent, stride in digits]):
+        if extent > 1 and stride <= reach:
+            return reach, stride
+        reach += (extent - 1) * stride
+    return None
 
 
 def sums(digits: Iterable[Digit], offset: int = 0) -> list[int]:
@@ -109,7 +134,8 @@ def grow(digits: Iterable[Digit], extent: int, multiple: int = 1) -> Digits:
     *lower, (top, stride) = merge(digits) or ((1, 0),)
     place = extent_of(lower)
     unit = multiple // gcd(multiple, place)
-    return (*lower, (-(-max(top, -(-extent // place)) // unit) * unit, stride))
+    needed = max(top, ceil_div(extent, place))
+    return (*lower, (ceil_div(needed, unit) * unit, stride))
 
 
 def period(stride: int, modulus: int) -> int:

@@ -1,0 +1,221 @@
+"""Cuts layouts into the pieces that single instructions move, without visiting their elements.
+
+An instruction such as `tcgen05.mma` names its operand by a start and a few strides. So it can only read a *window*: a
+range of an axis whose values are a base plus digits. A layout is a sum over its axes, so each is cut on its own.
+
+`cut` tiles one axis. Take a matrix that is stored in blocks of 64 columns, 512 apart, and read 16 columns at a time:
+
+>>> cut(AxisSlice(((64, 1), (4, 512)), start=0, size=256), 16)
+(Windows(base=0, digits=((16, 1),), repeats=((4, 16), (4, 512))),)
+
+The low digits are those of one window, and the high ones say where the sixteen windows start.
+
+`common_boxes` tiles a copy, whose two sides must be cut at the same places. Each digit of a `Box` has a stride on both
+sides. Here 8 adjacent elements go to two runs of 4:
+
+>>> (box,) = common_boxes([AxisSlice(((8, 1),), 0, 8)], [AxisSlice(((4, 1), (2, 10)), 0, 8)])
+>>> box.digits
+(JointDigit(extent=4, source=1, target=1), JointDigit(extent=2, source=4, target=10))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from layoutalg.algebra.digits import Digit, Digits, evaluate, extent_of, merge, refine, restrict, split, sums
+from layoutalg.algebra.fitting import Function, evaluator, strided
+from layoutalg.algebra.layout import Layout
+
+
+class AxisSlice(NamedTuple):
+    """The indices `start:start + size` of an axis with these `digits`."""
+
+    digits: Digits
+    start: int
+    size: int
+
+    @property
+    def base(self) -> int:
+        """The value at the first index."""
+        return evaluate(self.digits, self.start)
+
+    def part(self, start: int, size: int) -> AxisSlice:
+        return AxisSlice(self.digits, self.start + start, size)
+
+
+class Windows(NamedTuple):
+    """Windows of one shape: element `i` of window `j` has the value `base + digits(i) + repeats(j)`.
+
+    `digits` is None for a window whose values no digits give.
+    """
+
+    base: int
+    digits: Digits | None
+    repeats: Digits = ()
+
+
+class JointDigit(NamedTuple):
+    """A digit of a copy's index, with its stride on each side."""
+
+    extent: int
+    source: int
+    target: int
+
+
+class Box(NamedTuple):
+    """A part of a copy that has digits on both sides. `source` and `target` are the values of its first element."""
+
+    source: int
+    target: int
+    digits: tuple[JointDigit, ...]
+
+
+def without_xor(layout: Layout) -> Layout | None:
+    """An equal layout that is a plain sum of digits, and so can be cut. None if its XOR map prevents that."""
+    if not layout.xor:
+        return layout
+    if layout.size.bit_count() != 1:
+        return None
+    plain = strided(Function(layout.inputs, layout.shape, layout.outputs, layout.radices, evaluator(layout)))
+    return plain if plain == layout else None
+
+
+@lru_cache(maxsize=512)  # a sweep combines few axes in many ways
+def cut(axis: AxisSlice, size: int) -> tuple[Windows, ...]:
+    """The windows of `size` that cover `axis`, in order. `size` must divide it.
+
+    Where the slice has digits that split at `size`, there is one entry, however many windows it stands for. Otherwise
+    there is an entry for each window.
+    """
+    whole = window(axis)
+    if whole.digits is not None and (halves := split(whole.digits, size)):
+        return (Windows(whole.base, *halves),)
+    return tuple(window(axis.part(start, size)) for start in range(0, axis.size, size))
+
+
+@lru_cache(maxsize=512)
+def window(axis: AxisSlice, block: int = 1) -> Windows:
+    """The slice as one window. If it lacks digits and stops inside a `block`, it has those of its whole blocks.
+
+    >>> rows = AxisSlice(((8, 1), (4, 100)), 0, 12)
+    >>> window(rows).digits, window(rows, block=8).digits
+    (None, ((8, 1), (2, 100)))
+    """
+    found = restrict(*axis)
+    rounded = axis.size + -axis.size % block
+    if found is None and axis.size < rounded <= extent_of(axis.digits) - axis.start:
+        found = restrict(axis.digits, axis.start, rounded)
+    return Windows(*found) if found else Windows(axis.base, None)
+
+
+def bases(windows: Iterable[Windows]) -> list[int]:
+    """The first value of every window, in order."""
+    return [base for each in windows for base in sums(each.repeats, each.base)]
+
+
+def block_stride(digits: Digits | None, block: Digit) -> int | None:
+    """`s` such that `digits` are blocks of the digit `block`, `s` apart; 0 for one block. None if there is no `s`.
+
+    >>> block_stride(((8, 64), (16, 1024)), (8, 64)), block_stride(((128, 64),), (8, 64))
+    (1024, 512)
+    """
+    if not digits:
+        return None
+    (extent, stride), (block_extent, step) = digits[0], block
+    if stride != step:
+        return None
+    if len(digits) == 1:  # adjacent blocks have merged into one digit
+        return 0 if extent <= block_extent else block_extent * step
+    return digits[1][1] if len(digits) == 2 and extent == block_extent else None
+
+
+def common_boxes(sources: Sequence[AxisSlice], targets: Sequence[AxisSlice]) -> list[Box]:
+    """Boxes that between them pair each source value with the target value at the same index, once.
+
+    The two sides have a slice for each axis, of equal sizes. A box has the digits of axis 0 first.
+    """
+    return [
+        Box(
+            sum(piece.source for piece in pieces),
+            sum(piece.target for piece in pieces),
+            tuple(digit for piece in pieces for digit in piece.digits),
+        )
+        for pieces in product(*map(_axis_boxes, sources, targets))
+    ]
+
+
+def _axis_boxes(source: AxisSlice, target: AxisSlice) -> list[Box]:
+    """Cuts one axis, at the furthest-reaching carries first, until each piece is a box. One element always is."""
+    boxes, pending = [], [(0, source.size)]
+    while pending:
+        start, size = pending.pop()
+        sides = source.part(start, size), target.part(start, size)
+        if box := _as_box(*map(window, sides)):
+            boxes.append(box)
+        else:
+            _, head = max(map(_highest_carry, sides))
+            pending += [(start + head, size - head), (start, head)]
+    return boxes
+
+
+def _as_box(source: Windows, target: Windows) -> Box | None:
+    if source.digits is None or target.digits is None:
+        return None
+    reads, writes = refine(source.digits, target.digits), refine(target.digits, source.digits)
+    if reads is None or writes is None:
+        return None
+    digits = (JointDigit(extent, read, write) for (extent, read), (_, write) in zip(reads, writes, strict=True))
+    return Box(source.base, target.base, tuple(digits))
+
+
+def _highest_carry(axis: AxisSlice) -> tuple[int, int]:
+    """The highest place that changes within the slice, and the size of the slice's first part when it is cut there."""
+    highest, place = (0, 0), 1
+    for extent, _ in merge(axis.digits):
+        # Cut off a ragged head if there is one, and otherwise the tail.
+        head = -axis.start % place or (axis.size - 1) // place * place
+        if 0 < head < axis.size:
+            highest = place, head
+        place *= extent
+    return highest
+
+
+def in_target_order(box: Box) -> Box:
+    """The same pairs of values, with every digit running forwards in the target, and the least stride there first."""
+    source, target, digits = box.source, box.target, []
+    for digit in box.digits:
+        if digit.target < 0:  # start from its other end
+            last = digit.extent - 1
+            source, target = source + last * digit.source, target + last * digit.target
+            digit = JointDigit(digit.extent, -digit.source, -digit.target)
+        digits.append(digit)
+    return Box(source, target, tuple(sorted(digits, key=lambda digit: (digit.target, digit.source, digit.extent))))
+
+
+def dense_run(digits: Iterable[JointDigit], step: int) -> tuple[Digits, list[JointDigit]]:
+    """The source's digits over the longest run of target values that are `step` apart, and the digits left over.
+
+    `digits` must be in target order.
+
+    >>> dense_run([JointDigit(4, 9, 1), JointDigit(2, 1, 4), JointDigit(3, 50, 16)], step=1)
+    (((4, 9), (2, 1)), [JointDigit(extent=3, source=50, target=16)])
+    """
+    run, rest = [], []
+    for digit in digits:
+        if digit.target == step:
+            run.append((digit.extent, digit.source))
+            step *= digit.extent
+        else:
+            rest.append(digit)
+    return merge(run), rest
+
+
+def source_digits(digits: Iterable[JointDigit]) -> Digits:
+    return tuple((digit.extent, digit.source) for digit in digits)
+
+
+def target_digits(digits: Iterable[JointDigit]) -> Digits:
+    return tuple((digit.extent, digit.target) for digit in digits)
