@@ -126,5 +126,5 @@ class _Function:
         return base
 
     def _is_written(self, buffer: ir.Buffer) -> bool:
-        writers = ir.Store | ir.StoreMatrix | ir.Reduce | ir.MbarrierInit | ir.Commit
-        return any(isinstance(one, writers) and one.address.buffer == buffer.name for one in self.program.instructions)
+        effects = (effect for instruction in self.program.instructions for effect in instruction.effects)
+        return any(effect.writes and effect.address.buffer == buffer.name for effect in effects)

@@ -48,7 +48,7 @@ class Capabilities:
             missing.append(f"target {program.target}")
         if program.cta_group > self.max_cta_group:
             missing.append(f"cta_group={program.cta_group}")
-        addresses = (getattr(instruction, "address", None) for instruction in program.instructions)
+        addresses = (effect.address for instruction in program.instructions for effect in instruction.effects)
         if not self.far_addresses and any(isinstance(address, FarAddress) for address in addresses):
             missing.append("buffers of more than 2 GiB")
         if self.opcodes is not None:

@@ -1,3 +1,4 @@
+from .effects import Effect as Effect
 from .index import (
     Binary as Binary,
     Index as Index,

@@ -1,20 +1,64 @@
-"""The machine-level instructions of a plan. Each is one PTX instruction, run by a warpgroup of 128 threads.
+"""The machine-level instructions of a plan. Each becomes one PTX instruction, or a short fixed sequence.
 
 Registers are numbered, hold 32 bits and are written once. Narrow elements fill them from the low end.
+
+An instruction declares all that the rest of the library knows of it. Its annotations say which fields are registers
+that it reads or writes, and which values a stored plan may give the others. `effects` says what it does to memory.
 """
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
 
 import attrs
 
+from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, WORD_BITS
+from layoutalg.ir.effects import (
+    Completion,
+    ControlWord,
+    Effect,
+    MatrixRows,
+    Mode,
+    OperandView,
+    Proxy,
+    ThreadBytes,
+    TmemCells,
+)
 from layoutalg.ir.index import Index
+from layoutalg.ir.operations import KINDS
+
+
+class Role(Enum):
+    """What a field means, where its type does not say."""
+
+    SOURCE = auto()
+    RESULT = auto()
+    CTA_GROUP = auto()
+
 
 Register = int
+Source = Annotated[Register, Role.SOURCE]
+Sources = Annotated[tuple[Register, ...], Role.SOURCE]
+Result = Annotated[Register, Role.RESULT]
+Results = Annotated[tuple[Register, ...], Role.RESULT]
+CtaGroup = Annotated[int, Role.CTA_GROUP]
+
 Space = Literal["shared", "global", "multimem", "tmem"]
 MatrixForm = Literal["m8n8.b16", "m8n8.trans.b16", "m16n16.trans.b8", "m16n8.trans.b8"]
 TmemShape = Literal["32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"]
+Word = Annotated[int, range(1 << WORD_BITS)]
+Size = Annotated[int, (1, 2, 4, 8, 16)]
+Num = Annotated[int, (1, 2, 4, 8, 16, 32, 64, 128)]
+Column = Annotated[int, range(TMEM_COLUMNS)]
+Columns = Annotated[int, (32, 64, 128, 256, 512)]
+
+_ROWS_A_REGISTER = 8  # of ldmatrix and stmatrix
+_SHAPE_FIELDS = 0x1F7E0000  # M and N, in an instruction descriptor
+_TENSOR_CORE = Proxy.ASYNC, Completion.COMMIT
+_MBARRIER, _SLOT = ControlWord(8), ControlWord(4)
 
 
 @attrs.frozen
@@ -31,7 +75,7 @@ class Jump:
     """`count * stride` bytes, multiplied in 64 bits. Neither is negative, and `count` is the same in every thread."""
 
     count: Index
-    stride: int
+    stride: Annotated[int, range((1 << 40) + 1)]
 
 
 @attrs.frozen
@@ -46,7 +90,7 @@ class SharedMatrix:
     """A shared-memory descriptor. Its value is `fields | ((address & 0x3FFFF) >> 4)`."""
 
     address: Address
-    fields: int
+    fields: Annotated[int, range(1 << 64)]
 
 
 @attrs.frozen
@@ -61,14 +105,19 @@ class Instruction:
         """The name under which `Plan.counts` lists it."""
         return self.NAME
 
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        """What it does to memory."""
+        return ()
+
 
 @attrs.frozen
 class Constant(Instruction):
     """The same 32 bits in every thread."""
 
     NAME = "mov"
-    result: Register
-    value: int
+    result: Result
+    value: Word
 
 
 @attrs.frozen
@@ -76,9 +125,9 @@ class Permute(Instruction):
     """Byte `i` of the result is byte `(selector >> 4 * i) & 7` of the pair; `low` has bytes 0 to 3."""
 
     NAME = "prmt"
-    result: Register
-    low: Register
-    high: Register
+    result: Result
+    low: Source
+    high: Source
     selector: Index
 
 
@@ -87,10 +136,10 @@ class Select(Instruction):
     """`if_true` in the threads where `condition` is not 0, and `if_false` in the others."""
 
     NAME = "selp"
-    result: Register
+    result: Result
     condition: Index
-    if_true: Register
-    if_false: Register
+    if_true: Source
+    if_false: Source
 
 
 @attrs.frozen
@@ -98,12 +147,12 @@ class Insert(Instruction):
     """`base`, with the `width` bits at `to_bit` replaced by those of `source` at `from_bit`: a shift and a `bfi`."""
 
     NAME = "bfi"
-    result: Register
-    base: Register
-    source: Register
+    result: Result
+    base: Source
+    source: Source
     from_bit: Index
     to_bit: Index
-    width: int
+    width: Annotated[int, range(1, WORD_BITS + 1)]
 
 
 @attrs.frozen
@@ -111,9 +160,9 @@ class Extremum(Instruction):
     """The smaller or larger of two values. A NaN loses to a number, unless `propagate_nan`."""
 
     NAME = "minmax"
-    result: Register
-    left: Register
-    right: Register
+    result: Result
+    left: Source
+    right: Source
     reduce: Literal["min", "max"]
     dtype: Literal["f32", "s32", "u32"]
     propagate_nan: bool = False
@@ -124,8 +173,8 @@ class Shuffle(Instruction):
     """`shfl.sync.idx`: `source`, as lane `lane` of the same warp holds it."""
 
     NAME = "shfl"
-    result: Register
-    source: Register
+    result: Result
+    source: Source
     lane: Index
 
 
@@ -134,8 +183,8 @@ class MoveMatrix(Instruction):
     """`movmatrix`: transposes the 8x8 matrix of 16-bit elements that a warp holds in one register."""
 
     NAME = "movmatrix"
-    result: Register
-    source: Register
+    result: Result
+    source: Source
 
 
 @attrs.frozen
@@ -143,13 +192,17 @@ class Load(Instruction):
     """Reads `size` (1, 2, 4, 8 or 16) aligned bytes. Fewer than 4 are extended with zeros."""
 
     NAME = "ld"
-    results: tuple[Register, ...]
+    results: Results
     address: Address
-    size: int
+    size: Size
 
     @property
     def opcode(self) -> str:
         return f"ld.{self.address.space}"
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, ThreadBytes(self.size), Mode.READ),)
 
 
 @attrs.frozen
@@ -157,32 +210,37 @@ class Store(Instruction):
     """Writes the low `size` bytes of `sources`. To a multimem buffer it is `multimem.st`, of at least 4 bytes."""
 
     NAME = "st"
-    sources: tuple[Register, ...]
+    sources: Sources
     address: Address
-    size: int
+    size: Size
 
     @property
     def opcode(self) -> str:
         return "multimem.st" if self.address.space == "multimem" else f"st.{self.address.space}"
 
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, ThreadBytes(self.size), Mode.WRITE),)
+
 
 @attrs.frozen
 class Reduce(Instruction):
-    """`red` or `multimem.red` of the low `size` bytes of `sources`, taken as a vector of `dtype`.
-
-    `dtype` is PTX's: b32, b64, u32, s32, u64, s64, f32, f64, f16, bf16, f16x2 or bf16x2.
-    """
+    """`red` or `multimem.red` of the low `size` bytes of `sources`, taken as a vector of PTX's `dtype`."""
 
     NAME = "red"
-    sources: tuple[Register, ...]
+    sources: Sources
     address: Address
-    size: int
+    size: Size
     reduce: Literal["add", "min", "max", "and", "or", "xor"]
-    dtype: str
+    dtype: Annotated[str, ("b32", "b64", "u32", "s32", "u64", "s64", "f32", "f64", "f16", "bf16", "f16x2", "bf16x2")]
 
     @property
     def opcode(self) -> str:
         return "multimem.red" if self.address.space == "multimem" else f"red.{self.address.space}"
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, ThreadBytes(self.size), Mode.WRITE),)
 
 
 @attrs.frozen
@@ -190,9 +248,13 @@ class LoadMatrix(Instruction):
     """`ldmatrix`. Lane `p` gives the address of row `p`; the number of results sets `.x1`, `.x2` or `.x4`."""
 
     NAME = "ldmatrix"
-    results: tuple[Register, ...]
+    results: Results
     address: Address
     form: MatrixForm
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, MatrixRows(_ROWS_A_REGISTER * len(self.results)), Mode.READ),)
 
 
 @attrs.frozen
@@ -200,9 +262,13 @@ class StoreMatrix(Instruction):
     """`stmatrix`, with operands as for `LoadMatrix`."""
 
     NAME = "stmatrix"
-    sources: tuple[Register, ...]
+    sources: Sources
     address: Address
     form: MatrixForm
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, MatrixRows(_ROWS_A_REGISTER * len(self.sources)), Mode.WRITE),)
 
 
 @attrs.frozen
@@ -210,12 +276,17 @@ class TmemLoad(Instruction):
     """`tcgen05.ld.SHAPE.xNUM`, with `.pack::16b` if `packed`. `half_offset` is the immediate of 16x32bx2."""
 
     NAME = "tcgen05.ld"
-    results: tuple[Register, ...]
+    results: Results
     address: Address
     shape: TmemShape
-    num: int
+    num: Num
     packed: bool = False
-    half_offset: int | None = None
+    half_offset: Column | None = None
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        cells = TmemCells(self.shape, self.num, self.packed, self.half_offset)
+        return (Effect(self.address, cells, Mode.READ, completion=Completion.TMEM_LOAD),)
 
 
 @attrs.frozen
@@ -223,16 +294,21 @@ class TmemLoadReduce(Instruction):
     """`tcgen05.ld.red`: a load, whose `result` is also the minimum or maximum of the thread's `results`."""
 
     NAME = "tcgen05.ld.red"
-    results: tuple[Register, ...]
-    result: Register
+    results: Results
+    result: Result
     address: Address
     shape: TmemShape
-    num: int
+    num: Num
     reduce: Literal["min", "max"]
     dtype: Literal["f32", "s32", "u32"]
-    half_offset: int | None = None
+    half_offset: Column | None = None
     absolute: bool = False
     propagate_nan: bool = False
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        cells = TmemCells(self.shape, self.num, False, self.half_offset)
+        return (Effect(self.address, cells, Mode.READ, completion=Completion.TMEM_LOAD),)
 
 
 @attrs.frozen
@@ -240,12 +316,17 @@ class TmemStore(Instruction):
     """`tcgen05.st`, with operands as for `TmemLoad`."""
 
     NAME = "tcgen05.st"
-    sources: tuple[Register, ...]
+    sources: Sources
     address: Address
     shape: TmemShape
-    num: int
+    num: Num
     packed: bool = False
-    half_offset: int | None = None
+    half_offset: Column | None = None
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        cells = TmemCells(self.shape, self.num, self.packed, self.half_offset)
+        return (Effect(self.address, cells, Mode.WRITE, completion=Completion.TMEM_STORE),)
 
 
 @attrs.frozen
@@ -255,10 +336,15 @@ class TmemCopy(Instruction):
     NAME = "tcgen05.cp"
     address: Address
     source: SharedMatrix
-    shape: str
-    multicast: str | None = None
-    decompress: str | None = None
-    cta_group: int = 1
+    shape: Annotated[str, ("128x256b", "128x128b", "64x128b", "32x128b", "4x256b")]
+    multicast: Annotated[str, ("warpx2::02_13", "warpx2::01_23", "warpx4")] | None = None
+    decompress: Annotated[str, ("b8x16.b4x16_p64", "b8x16.b6x16_p32")] | None = None
+    cta_group: CtaGroup = 1
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        written = OperandView("dst", TMEM_COLUMN_ALIGNMENT)
+        return _tensor_core_read(self.source, "src"), Effect(self.address, written, Mode.WRITE, *_TENSOR_CORE)
 
 
 @attrs.frozen
@@ -266,17 +352,24 @@ class TmemMma(Instruction):
     """`tcgen05.mma`; `.sp` if it has `metadata`; `.block_scale.block16` or `.block32` if it has a `scale_block`."""
 
     NAME = "tcgen05.mma"
-    kind: str
+    kind: Annotated[str, KINDS]
     d: Address
     a: Address | SharedMatrix
     b: SharedMatrix
-    descriptor: int
+    descriptor: Word
     accumulate: bool
     metadata: Address | None = None
     a_scale: Address | None = None
     b_scale: Address | None = None
-    scale_block: int | None = None
-    cta_group: int = 1
+    scale_block: Annotated[int, (16, 32)] | None = None
+    cta_group: CtaGroup = 1
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        inputs = {"a": self.a, "b": self.b, "metadata": self.metadata, "a_scale": self.a_scale, "b_scale": self.b_scale}
+        reads = (_tensor_core_read(operand, role) for role, operand in inputs.items() if operand is not None)
+        chain = self.d, self.kind, self.descriptor & _SHAPE_FIELDS  # MMAs of one shape on one accumulator keep order
+        return *reads, Effect(self.d, OperandView("d"), Mode.ACCUMULATE, *_TENSOR_CORE, chain)
 
 
 @attrs.frozen
@@ -285,8 +378,12 @@ class TmemAllocate(Instruction):
 
     NAME = "tcgen05.alloc"
     slot: Address
-    columns: int
-    cta_group: int = 1
+    columns: Columns
+    cta_group: CtaGroup = 1
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.slot, _SLOT, Mode.WRITE),)
 
 
 @attrs.frozen
@@ -294,7 +391,7 @@ class TmemRelinquish(Instruction):
     """Gives up the right to allocate, so that other CTAs can."""
 
     NAME = "tcgen05.relinquish_alloc_permit"
-    cta_group: int = 1
+    cta_group: CtaGroup = 1
 
 
 @attrs.frozen
@@ -304,14 +401,18 @@ class TmemLocate(Instruction):
     NAME = "ld.shared"
     slot: Address
 
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.slot, _SLOT, Mode.READ),)
+
 
 @attrs.frozen
 class TmemFree(Instruction):
     """`tcgen05.dealloc` of the allocation that `TmemLocate` read."""
 
     NAME = "tcgen05.dealloc"
-    columns: int
-    cta_group: int = 1
+    columns: Columns
+    cta_group: CtaGroup = 1
 
 
 @attrs.frozen
@@ -339,7 +440,7 @@ class ProxyFence(Instruction):
 
 @attrs.frozen
 class Barrier(Instruction):
-    """A named barrier of this warpgroup alone, or `barrier.cluster` arrive (release) and wait (acquire)."""
+    """A named barrier of the program's warps alone, or `barrier.cluster` arrive (release) and wait (acquire)."""
 
     NAME = "bar"
     scope: Literal["warpgroup", "cluster"] = "warpgroup"
@@ -351,7 +452,11 @@ class MbarrierInit(Instruction):
 
     NAME = "mbarrier.init"
     address: Address
-    arrivals: int = 1
+    arrivals: Annotated[int, range(1, 1 << 20)] = 1
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, _MBARRIER, Mode.WRITE),)
 
 
 @attrs.frozen
@@ -360,7 +465,11 @@ class Commit(Instruction):
 
     NAME = "tcgen05.commit"
     address: Address
-    cta_group: int = 1
+    cta_group: CtaGroup = 1
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, _MBARRIER, Mode.WRITE),)
 
 
 @attrs.frozen
@@ -369,10 +478,48 @@ class MbarrierWait(Instruction):
 
     NAME = "mbarrier.try_wait"
     address: Address
-    parity: int
+    parity: Annotated[int, (0, 1)]
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, _MBARRIER, Mode.READ),)
+
+
+def _tensor_core_read(operand: Address | SharedMatrix, role: str) -> Effect:
+    address = operand.address if isinstance(operand, SharedMatrix) else operand
+    return Effect(address, OperandView(role), Mode.READ, *_TENSOR_CORE)
+
+
+@cache
+def roles_of(kind: type) -> dict[str, Role]:
+    """The fields of a kind of instruction that have a role."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {name: note for name, hint in hints.items() for note in get_args(hint) if isinstance(note, Role)}
+
+
+def _registers(instruction: Instruction, wanted: Role) -> tuple[Register, ...]:
+    registers: tuple[Register, ...] = ()
+    for name, role in roles_of(type(instruction)).items():
+        if role is wanted:
+            held = getattr(instruction, name)
+            registers += tuple(held) if isinstance(held, tuple | list) else (held,)
+    return registers
 
 
 def results_of(instruction: Instruction) -> tuple[Register, ...]:
     """The registers that `instruction` writes."""
-    result = getattr(instruction, "result", None)
-    return (*getattr(instruction, "results", ()), *(() if result is None else (result,)))
+    return _registers(instruction, Role.RESULT)
+
+
+def sources_of(instruction: Instruction) -> tuple[Register, ...]:
+    """The registers that `instruction` reads."""
+    return _registers(instruction, Role.SOURCE)
+
+
+def with_offsets(record: Any, change: Callable[[Index], Any]) -> Any:
+    """An instruction, or a part of one, with `change` applied to the offset of each of its addresses, in order."""
+    if isinstance(record, Address):
+        return attrs.evolve(record, offset=change(record.offset))
+    fields = attrs.asdict(record, recurse=False).items()
+    moved = {name: with_offsets(part, change) for name, part in fields if isinstance(part, Address | SharedMatrix)}
+    return attrs.evolve(record, **moved)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from functools import lru_cache
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import attrs
 
@@ -20,7 +20,7 @@ from layoutalg.ir.index import OPERATORS, WORD_MASK, Binary, Index, Lookup, Vari
 
 MOST_NESTING = 200  # of lists and objects; a planned expression nests about once for each bit of an address
 _RECORDS: list[Any] = [kind for kind in vars(instructions).values() if isinstance(kind, type) and attrs.has(kind)]
-_INSTRUCTIONS = {kind.__name__: kind for kind in _RECORDS if hasattr(kind, "NAME")}
+_INSTRUCTIONS = {kind.__name__: kind for kind in _RECORDS if instructions.Instruction in kind.__mro__[1:]}
 _WANTED = {int: "an integer", bool: "true or false", str: "a string", list: "a list", dict: "an object"}
 _SHOWN_LETTERS = 60
 
@@ -69,6 +69,10 @@ def typed(kind: Any, value: Any, where: str) -> Any:
     origin, options = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return None if value is None and NoneType in options else typed(_alternative(options, value), value, where)
+    if origin is Annotated:
+        plain, note = options
+        found = typed(plain, value, where)
+        return found if isinstance(note, instructions.Role) else within(note, found, where)
     if origin is Literal:
         return one_of(options, value, where)
     if origin is tuple:
@@ -93,6 +97,15 @@ def one_of(options: tuple[Any, ...], value: Any, where: str) -> Any:
     return value
 
 
+def within(allowed: tuple[Any, ...] | range, value: Any, where: str) -> Any:
+    if isinstance(allowed, tuple):
+        return one_of(allowed, value, where)
+    if value not in allowed:
+        multiple = f"a multiple of {allowed.step} " if allowed.step > 1 else ""
+        raise refusal(where, value, f"{multiple}from {allowed.start} to {allowed.stop - 1}")
+    return value
+
+
 def check_keys(kind: Any, fields: dict[str, Any], where: str) -> None:
     """Raises unless `fields` could be the arguments of the attrs class `kind`."""
     known = attrs.fields_dict(kind)
@@ -105,7 +118,7 @@ def check_keys(kind: Any, fields: dict[str, Any], where: str) -> None:
 
 @lru_cache(maxsize=256)
 def _hints(kind: Any) -> dict[str, Any]:
-    hints = get_type_hints(kind)
+    hints = get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in attrs.fields(kind)}
 
 

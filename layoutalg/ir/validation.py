@@ -2,7 +2,8 @@
 
 Verification shows that a plan works on the simulator. That leaves the fields that the simulator would trip over, and
 those that it never looks at and a backend does: a parameter's place and alignment, or an instruction that no thread
-runs. Each of them is checked here, against the hardware's ranges or against the plan's own operations.
+runs. A field's own range is in its annotation, and is checked as it is read. Here fields are checked against each
+other, and against the plan's operations.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ import attrs
 from layoutalg.diagnostics.rules.kernels import PLAN_FORMAT
 from layoutalg.hardware.memory import (
     LANES,
-    THREADS,
     TMEM_COLUMN_ALIGNMENT,
     TMEM_COLUMNS,
     TMEM_HALF_QUARTER,
     TMEM_LANE_STRIDE,
     VECTOR_BYTES,
+    WARPS,
     WORD_BITS,
 )
 from layoutalg.hardware.targets import TARGETS
@@ -29,54 +30,27 @@ from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import Binary, Lookup, Variable
 from layoutalg.ir.index_validation import Domain
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import KINDS, Mma
+from layoutalg.ir.operations import Mma
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import CONTROL, SCRATCH, Binding, Buffer, Program
-from layoutalg.ir.typed_json import one_of, refusal
+from layoutalg.ir.typed_json import one_of, refusal, within
 from layoutalg.tiles import GmemTile, SmemTile, Tile
 from layoutalg.tiles.tile import is_whole
 
 _WORDS = range(1 << WORD_BITS)
-# The values of the fields whose annotations allow too much, by the field's name. The simulator checks combinations.
-_ALLOWED: dict[str, tuple[Any, ...] | range] = {
-    "value": _WORDS,
-    "descriptor": _WORDS,
-    "fields": range(1 << 64),
-    "stride": range((1 << 40) + 1),
-    "width": range(1, WORD_BITS + 1),
-    "half_offset": range(TMEM_COLUMNS),
-    "arrivals": range(1, 1 << 20),
-    "size": (1, 2, 4, 8, 16),
-    "num": (1, 2, 4, 8, 16, 32, 64, 128),
-    "columns": (32, 64, 128, 256, 512),
-    "parity": (0, 1),
-    "scale_block": (16, 32),
-    "kind": KINDS,
-    "dtype": ("b32", "b64", "u32", "s32", "u64", "s64", "f32", "f64", "f16", "bf16", "f16x2", "bf16x2"),
-    "multicast": ("warpx2::02_13", "warpx2::01_23", "warpx4"),
-    "decompress": ("b8x16.b4x16_p64", "b8x16.b6x16_p32"),
-}
-_COPY_SHAPES = ("128x256b", "128x128b", "64x128b", "32x128b", "4x256b")
-_REGISTERS_READ = ("source", "sources", "low", "high", "if_true", "if_false", "base", "left", "right")
 _OWNING_TMEM = ir.TmemAllocate | ir.TmemRelinquish | ir.TmemLocate | ir.TmemFree
 
 
 def validate(plan: Plan) -> None:
     """Raises a `LayoutError` that names the first field that is out of range, or that contradicts another."""
-    program, operands = plan.program, [tile for op in plan.operations for tile in op.tiles.values()]
-    one_of(tuple(TARGETS), program.target, "target")
-    paired = any(isinstance(op, Mma) and op.cta_group == 2 for op in plan.operations)
-    _require("cta_group", program.cta_group, 1 + (paired or any(tile.cta_split is not None for tile in operands)))
-    starts = {span.dynamic.name: span.dynamic.starts for tile in operands for span in tile.spans if span.dynamic}
-    _require("variables", list(program.variables), list(starts))
-    _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
-    _check_fragments(plan)
+    validate_signature(plan)
+    program = plan.program
     # A plan for one CTA may be embedded in either CTA of a cluster, so it cannot count on `cta` being 0.
     pair = {"cta": range(2)} if program.cta_group == 2 else {}
-    instructions = _Instructions(program, Domain({"thread": range(THREADS), **pair, **starts}))
+    instructions = _Instructions(program, Domain({"thread": range(program.threads), **pair, **_starts(plan)}))
     start = 0
     for at, step in enumerate(plan.steps):
-        _within(f"steps[{at}].stop", step.stop, range(start, len(program.instructions) + 1))
+        within(range(start, len(program.instructions) + 1), step.stop, f"steps[{at}].stop")
         instructions.check(range(start, step.stop))
         for number, binding in enumerate(step.outputs):
             instructions.check_written(binding.registers, f"steps[{at}].outputs[{number}].registers")
@@ -84,17 +58,26 @@ def validate(plan: Plan) -> None:
     instructions.check(range(start, len(program.instructions)))
 
 
+def validate_signature(plan: Plan) -> None:
+    """The part of `validate` that reads no instruction: the program's threads, buffers and fragments fit its tiles."""
+    program, operands = plan.program, [tile for op in plan.operations for tile in op.tiles.values()]
+    one_of(tuple(TARGETS), program.target, "target")
+    paired = any(isinstance(op, Mma) and op.cta_group == 2 for op in plan.operations)
+    _require("cta_group", program.cta_group, 1 + (paired or any(tile.cta_split is not None for tile in operands)))
+    _require("variables", list(program.variables), list(_starts(plan)))
+    _require("warps", program.warps, WARPS)
+    _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
+    _check_fragments(plan)
+
+
+def _starts(plan: Plan) -> dict[str, range]:
+    spans = (span for op in plan.operations for tile in op.tiles.values() for span in tile.spans)
+    return {span.dynamic.name: span.dynamic.starts for span in spans if span.dynamic}
+
+
 def _require(where: str, value: Any, wanted: Any) -> None:
     if value != wanted:
         raise refusal(where, value, f"{wanted!r} to agree with the rest of the plan")
-
-
-def _within(where: str, value: Any, allowed: tuple[Any, ...] | range) -> None:
-    if isinstance(allowed, tuple):
-        one_of(allowed, value, where)
-    elif value not in allowed:
-        multiple = f"a multiple of {allowed.step} " if allowed.step > 1 else ""
-        raise refusal(where, value, f"{multiple}from {allowed.start} to {allowed.stop - 1}")
 
 
 def _names(entries: Sequence[Buffer | Binding]) -> list[str]:
@@ -115,20 +98,20 @@ def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
         _require(f"{where}.alignment", buffer.alignment, alignment)
         if buffer.space == "tmem":
             lane, column = divmod(buffer.offset, TMEM_LANE_STRIDE)
-            _within(f"the lane in {where}.offset", lane, (0, TMEM_HALF_QUARTER))
-            _within(f"the column in {where}.offset", column, range(0, TMEM_COLUMNS, alignment))
-            _within(f"{where}.size", buffer.size, range(1, TMEM_COLUMNS - column + 1))
+            within((0, TMEM_HALF_QUARTER), lane, f"the lane in {where}.offset")
+            within(range(0, TMEM_COLUMNS, alignment), column, f"the column in {where}.offset")
+            within(range(1, TMEM_COLUMNS - column + 1), buffer.size, f"{where}.size")
         elif buffer.space == "shared":
             capacity = TARGETS[program.target].shared_bytes
-            _within(f"{where}.offset", buffer.offset, range(0, capacity, alignment))
-            _within(f"{where}.size", buffer.size, range(1, capacity - buffer.offset + 1))
+            within(range(0, capacity, alignment), buffer.offset, f"{where}.offset")
+            within(range(1, capacity - buffer.offset + 1), buffer.size, f"{where}.size")
             if isinstance(tile, SmemTile) and tile.byte_offset is not None:
                 _require(f"{where}.offset", buffer.offset, tile.byte_offset)
             shared.append((buffer.offset, buffer.offset + buffer.size, where))
         else:
             _require(f"{where}.offset", buffer.offset, 0)
         if isinstance(tile, GmemTile | SmemTile):  # tcgen05.cp reads whole rows, so a buffer may be a little larger
-            _within(f"{where}.size", buffer.size, range(tile.nbytes, tile.nbytes + VECTOR_BYTES))
+            within(range(tile.nbytes, tile.nbytes + VECTOR_BYTES), buffer.size, f"{where}.size")
     for (_, stop, first), (start, _, second) in pairwise(sorted(shared)):
         if start < stop:
             raise PLAN_FORMAT.error(f"{second}.offset is {start}, inside {first}, which ends at byte {stop}")
@@ -147,12 +130,11 @@ def _check_fragments(plan: Plan) -> None:
     _require("outputs", *([[each.name, list(each.registers)] for each in side] for side in (program.outputs, outputs)))
 
 
-def _fields(record: Any, where: str) -> Iterator[tuple[str, Any, str]]:
-    """The name, value and place of each field that is set, and of the fields inside it."""
-    for field in attrs.fields(type(record)):
-        value, place = getattr(record, field.name), f"{where}.{field.name}"
-        if value is not None:
-            yield field.name, value, place
+def _fields(record: Any, where: str) -> Iterator[tuple[Any, str]]:
+    """The value and place of each field, and of the fields inside it."""
+    for name, value in attrs.asdict(record, recurse=False).items():
+        place = f"{where}.{name}"
+        yield value, place
         if _is_record(value):
             yield from _fields(value, place)
         elif isinstance(value, tuple) and value and _is_record(value[0]):
@@ -178,8 +160,10 @@ class _Instructions:
     def check(self, positions: range) -> None:
         for at in positions:
             instruction, where = self._program.instructions[at], f"instructions[{at}]"
-            for field in _fields(instruction, where):
-                self._check_field(*field)
+            for value, place in _fields(instruction, where):
+                self._check_field(value, place)
+            for name, role in ir.roles_of(type(instruction)).items():
+                self._check_role(role, getattr(instruction, name), f"{where}.{name}")
             self._check_use(instruction, where)
             self._write(ir.results_of(instruction), f"a result of {where}")
 
@@ -190,12 +174,12 @@ class _Instructions:
 
     def _write(self, registers: Sequence[ir.Register], where: str) -> None:
         for register in registers:
-            _within(where, register, _WORDS)
+            within(_WORDS, register, where)
             if register in self._written:
                 raise PLAN_FORMAT.error(f"{where} names register {register}, which has been written already")
             self._written.add(register)
 
-    def _check_field(self, name: str, value: Any, where: str) -> None:
+    def _check_field(self, value: Any, where: str) -> None:
         if isinstance(value, Variable | Binary | Lookup):
             self._domain.check(value, where)
         elif isinstance(value, ir.Address):
@@ -203,17 +187,17 @@ class _Instructions:
                 raise refusal(f"{where}.buffer", value.buffer, "the name of an entry of buffers")
             _require(f"{where}.space", value.space, self._buffers[value.buffer].space)
             if isinstance(value, ir.FarAddress):
-                _within(f"{where}.space, beside jumps,", value.space, ("global", "multimem"))
+                within(("global", "multimem"), value.space, f"{where}.space, beside jumps,")
             if value.space == "tmem" and not self._located:
                 raise PLAN_FORMAT.error(f"{where} is in TMEM, and no TmemLocate comes before it")
-        elif name in ("results", "sources") and not value:
-            raise refusal(where, value, "a list of at least one register")
-        elif name in _REGISTERS_READ and isinstance(value, int | tuple):
-            self.check_written(value if isinstance(value, tuple) else [value], where)
-        elif name == "cta_group":  # PTX wants one value in a whole kernel
+
+    def _check_role(self, role: ir.Role, value: Any, where: str) -> None:
+        if role is ir.Role.CTA_GROUP:  # PTX wants one value in a whole kernel
             _require(where, value, self._program.cta_group)
-        elif name in _ALLOWED:
-            _within(where, value, _ALLOWED[name])
+        elif value == ():
+            raise refusal(where, value, "a list of at least one register")
+        elif role is ir.Role.SOURCE:
+            self.check_written(value if isinstance(value, tuple) else [value], where)
 
     def _check_use(self, instruction: ir.Instruction, where: str) -> None:
         """The rules for one kind of instruction that a run of one warpgroup, alone in its block, does not show."""
@@ -223,8 +207,6 @@ class _Instructions:
             case ir.Load() | ir.Store() | ir.Reduce():
                 if instruction.size > (alignment := self._buffers[instruction.address.buffer].alignment):
                     raise refusal(f"{where}.size", instruction.size, f"at most its buffer's alignment, {alignment}")
-            case ir.TmemCopy():
-                _within(f"{where}.shape", instruction.shape, _COPY_SHAPES)
             case ir.Barrier("cluster") if self._program.cta_group == 1:
                 raise refusal(f"{where}.scope", "cluster", '"warpgroup" where cta_group is 1')
             case ir.TmemLocate():  # the address would not outlive a branch
