@@ -6,6 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from layoutalg import _late
 from layoutalg.diagnostics.arguments import integer, integers, sequence, shown
 from layoutalg.diagnostics.rules.kernels import TMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -43,9 +44,7 @@ class Allocation(NamedTuple):
     placements: dict[str, Placement]
 
     def _repr_svg_(self) -> str:
-        from layoutalg.viz import svg
-
-        return svg(self)
+        return _late.svg(self)
 
 
 def owned_columns(tile: TmemTile) -> int:

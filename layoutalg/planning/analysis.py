@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from layoutalg import _late
 from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import flag, integer, shown
@@ -70,9 +71,7 @@ class BankReport(NamedTuple):
         return "\n".join(lines + [f"  and {len(self.conflicts) - 8} more"] * (len(self.conflicts) > 8))
 
     def _repr_svg_(self) -> str:
-        from layoutalg.viz import svg
-
-        return svg(self)
+        return _late.svg(self)
 
 
 def bank_conflicts(subject: Any, size: int | None = None, *, target: str = "sm_100a") -> BankReport:
@@ -146,11 +145,10 @@ def conflict_free_tile(
     costs = {}
     for tile in tried:
         copies = Copy(writer, tile), Copy(tile, reader)
-        if all(check(copy, target=target).ok for copy in copies):
-            with suppress(LayoutError):  # too costly to plan
-                plans = [expand(settle(copy, target_of(target), 0, [])) for copy in copies]
-                if not any(made.bank_conflicts for made in plans):
-                    costs[tile] = sum(made.cost for made in plans)
+        with suppress(LayoutError):  # illegal, or too costly to plan
+            plans = [expand(settle(copy, target, scratch_bytes=0)) for copy in copies]
+            if not any(made.bank_conflicts for made in plans):
+                costs[tile] = sum(made.cost for made in plans)
     if not costs:
         raise NO_CONFLICT_FREE_LAYOUT.error(f"{len(tried)} layouts of {writer.shape} {writer.dtype} were tried")
     return min(costs, key=costs.__getitem__)
@@ -219,8 +217,8 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
     for name, layout in candidates:
         with suppress(LayoutError):
             copy = Copy(tile, Fragment(tile.shape, tile.dtype, layout, cta_split=tile.cta_split))
-            if name not in found and check(copy, scratch_bytes=0).ok:
-                counts = expand(settle(copy, target_of("sm_100a"), 0, [])).counts()
+            if name not in found:
+                counts = expand(settle(copy, "sm_100a", scratch_bytes=0)).counts()
                 if not {"shfl", "movmatrix"} & counts.keys():
                     found[name] = layout
     return found

@@ -1,12 +1,14 @@
-"""Slices whose start is known only at run time."""
+"""Slices whose start is known only at run time.
+
+A plan has one list of instructions for all starts, so a start may only add an amount to addresses. For loads and
+stores that holds when every element of the view moves alike, by whole units: words, TMEM columns, swizzle patterns.
+A window of 8 rows in a tile with the 128-byte swizzle may start at row 0, 8 or 16, but not at row 4.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
-
-import attrs
 
 from layoutalg.diagnostics import Fix, Problem
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
@@ -18,15 +20,13 @@ from layoutalg.tiles.tile import label, pinned, rebuild
 from layoutalg.tiles.tmem import halves_used
 from layoutalg.tiles.views import Span
 
-if TYPE_CHECKING:
-    from layoutalg.ir.instructions import Instruction
-
 
 def variables(ops: Iterable[Operation]) -> dict[str, DynamicSlice]:
     return {s.dynamic.name: s.dynamic for op in ops for tile in op.tiles.values() for s in tile.spans if s.dynamic}
 
 
 def at_starts(op: Operation, starts: dict[str, int]) -> Operation:
+    """`op` with every run-time start fixed: as in `starts`, or else at 0."""
     return op.map_tiles(partial(pinned, starts=starts))
 
 
@@ -40,6 +40,7 @@ def _granule(tile: Tile) -> tuple[int, str]:
     if storage.padded:
         return VECTOR_BYTES, "padded runs of 16"
     if storage.memory == "multimem" or storage.element.bits < 8:
+        # 16 elements of 6 bits are the fewest that fill whole words.
         return WORD_BITS // (2 if storage.element.bits == 6 else min(storage.element.bits, WORD_BITS)), "words"
     return 1, "elements"
 
@@ -51,7 +52,7 @@ def movement_problems(op: Operation) -> Iterator[Problem]:
             if span.dynamic and (fault := _bad_moves(tile, span, label(tile, role))):
                 yield DYNAMIC_SLICE_STEP.problem(
                     f"starts of {span.dynamic.name!r} that are multiples of {span.dynamic.multiple_of} {fault}",
-                    partial(_coarser, op, span.dynamic),
+                    partial(coarser_starts, op, span.dynamic),
                 )
 
 
@@ -64,7 +65,9 @@ def _bad_moves(tile: Tile, span: Span, name: str) -> str:
     return f"do not move {name} by whole {unit}" if moves is None or moves.divisor % granule else ""
 
 
-def _coarser(op: Operation, moving: DynamicSlice) -> Iterator[Fix]:
+def coarser_starts(op: Operation, moving: DynamicSlice) -> Iterator[Fix]:
+    """Candidate fixes that leave fewer starts."""
+
     def changed(step: int, tile: Tile) -> Tile:
         spans = tuple(
             s._replace(dynamic=DynamicSlice(moving.name, s.size, step, moving.max_start))
@@ -77,39 +80,3 @@ def _coarser(op: Operation, moving: DynamicSlice) -> Iterator[Fix]:
     for step in (moving.multiple_of << doublings for doublings in range(1, 8)):
         if step <= moving.max_start:
             yield Fix(f"promise that {moving.name!r} is a multiple of {step}", op.map_tiles(partial(changed, step)))
-
-
-def descriptor_problems(
-    op: Operation, rules: Callable[[Any], list[Problem]], expand: Callable[[Any], list[Instruction]]
-) -> list[Problem]:
-    """For `tcgen05.mma` and `.cp`: every start must be legal, and give the same instructions but for addresses."""
-    first = at_starts(op, {})
-    problems = [Problem(found.rule, found.message) for found in rules(first)]
-    for name, moving in variables([op]).items():
-        if any(problem.severity == "error" for problem in problems):
-            break
-        fixes = partial(_coarser, op, moving)
-        if len(moving.starts) > MAX_STARTS:
-            return [DYNAMIC_SLICE_STEP.problem(f"{name!r} has more than {MAX_STARTS} starts", fixes)]
-        outline = [with_offsets(instruction, lambda _: 0) for instruction in expand(first)]
-        for start in moving.starts[1:]:
-            moved = at_starts(op, {name: start})
-            known = {problem.code for problem in problems}
-            new = [found for found in rules(moved) if found.code not in known]
-            problems += [Problem(found.rule, f"where {name!r} is {start}, {found.message}", fixes) for found in new]
-            if any(found.severity == "error" for found in new):
-                break
-            if [with_offsets(instruction, lambda _: 0) for instruction in expand(moved)] != outline:
-                message = f"where {name!r} is {start}, the instructions differ from those at 0 in more than addresses"
-                return [*problems, DYNAMIC_SLICE_STEP.problem(message, fixes)]
-    return problems
-
-
-def with_offsets(value: Any, change: Callable[[Any], Any]) -> Any:
-    """An instruction with `change` applied to the offset of each of its addresses, in order."""
-    if hasattr(value, "offset"):
-        return attrs.evolve(value, offset=change(value.offset))
-    parts = {field.name: getattr(value, field.name) for field in attrs.fields(type(value))}
-    return attrs.evolve(
-        value, **{name: with_offsets(part, change) for name, part in parts.items() if attrs.has(type(part))}
-    )

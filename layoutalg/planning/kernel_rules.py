@@ -15,14 +15,13 @@ from layoutalg.tiles.tile import label, renamed
 
 
 def cta_group_of(ops: Sequence[Operation]) -> int:
-    paired = any(
-        getattr(op, "cta_group", 1) == 2 or any(tile.storage.cta_split is not None for tile in op.tiles.values())
-        for op in ops
-    )
-    return 1 + paired
+    """A program is for a pair of CTAs if any of its MMAs is, or if any tile is split between two."""
+    split = any(tile.storage.cta_split is not None for op in ops for tile in op.tiles.values())
+    return 2 if split or any(isinstance(op, Mma) and op.cta_group == 2 for op in ops) else 1
 
 
 def name_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
+    """A name means one buffer, or one run-time start, throughout."""
     first: dict[str, Tile] = {}
     ranges: dict[str, range] = {}
     clashes: dict[str, str] = {}
@@ -55,7 +54,7 @@ def unnamed_problems(kernel: Kernel) -> Iterator[Problem]:
         if tile.name is None
     ]
     if unnamed:
-        listed = ", ".join(unnamed[:4]) + f" and {len(unnamed) - 4} more" * (len(unnamed) > 4)
+        listed = ", ".join(unnamed[:4]) + (f" and {len(unnamed) - 4} more" if len(unnamed) > 4 else "")
         yield rules.UNNAMED_TILE.problem(
             f"there is no name= on {listed}",
             lambda: [Fix("name each tile after its first use", with_all_names(kernel))],
@@ -79,6 +78,7 @@ def cta_group_problems(kernel: Kernel, cta_group: int) -> Iterator[Problem]:
 
 
 def unwritten_problems(kernel: Kernel) -> Iterator[Problem]:
+    """Reads of what nothing has written. A slice with a run-time start reads all it can reach, and writes nothing."""
     regions: dict[str | None, Region] = {}
 
     def region_of(tile: Tile) -> Region:

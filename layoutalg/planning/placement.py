@@ -1,79 +1,136 @@
-"""Where the buffers of an operation or a kernel lie."""
+"""Where the buffers of an operation or a kernel lie, in shared memory and in TMEM.
+
+Shared memory is filled first fit, around the tiles that are pinned. With "a" pinned to bytes 1024:2048, an unpinned
+"b" of 512 bytes takes 0:512, and the longest gap that is left, from 2048 to the end, becomes the scratch.
+TMEM is packed by `allocation`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from layoutalg.diagnostics import Problem
-from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY, SMEM_PINS_OVERLAP
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, round_up
-from layoutalg.hardware.targets import Target
+from layoutalg import ir
+from layoutalg.diagnostics import LayoutError, Problem
+from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY, SMEM_PINS_OVERLAP, TARGET_LACKS_TMEM
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, SHARED_ALIGNMENT, TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, round_up
+from layoutalg.hardware.targets import Target, targets_with
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Mma, Operation
-from layoutalg.planning.allocation import Allocation, allocate
-from layoutalg.tiles import SmemTile, Tile, TmemTile
+from layoutalg.ir.operations import Operation
+from layoutalg.planning.allocation import Allocation, allocate, owned_columns
+from layoutalg.planning.lowerings.dispatch import lowering_of
+from layoutalg.tiles import GmemTile, SmemTile, TmemTile
 
 CONTROL_BYTES = 16  # an mbarrier, and the slot that tcgen05.alloc writes
-_LINE = BANKS * BANK_BYTES
+_BANK_ROW = BANKS * BANK_BYTES  # scratch starts at bank 0
+_ENDLESS = 1 << 62
 
 
-class SharedPlaces(NamedTuple):
-    offsets: dict[str, int]
-    control: int
+class Places(NamedTuple):
+    """Where everything lies. Shared memory is in bytes."""
+
+    tmem: Allocation
+    shared: dict[str, int]
+    control: int | None  # None if there is no control memory
     free: range  # the longest stretch that is left for scratch
 
 
-def place_shared(tiles: dict[str, Tile], control: bool, target: Target, problems: list[Problem]) -> SharedPlaces:
-    """Pinned tiles first, then the others by falling alignment, each in the first gap that takes it."""
+def place(ops: Sequence[Operation], target: Target, problems: list[Problem], standalone: bool, barrier: bool) -> Places:
+    """Adds to `problems`. A kernel's control memory is its own, and a bare operation's is its caller's `barrier`."""
+    tmem = _place_tmem(ops, target, problems, reuse=standalone)
+    control = barrier or (standalone and any(lowering_of(op).needs_control(op) for op in ops))
+    tiles = {name_of(tile): tile for op in ops for tile in op.tiles.values()}
     shared = {name: tile for name, tile in tiles.items() if isinstance(tile, SmemTile)}
-    taken = sorted(
-        (t.byte_offset, t.byte_offset + t.nbytes, name) for name, t in shared.items() if t.byte_offset is not None
-    )
-    for (start, stop, name), (next_start, _, next_name) in pairwise(taken):
-        if next_start < stop:
-            message = f'"{name}" takes bytes {start}:{stop}, and "{next_name}" is pinned at byte {next_start}'
-            problems.append(SMEM_PINS_OVERLAP.problem(message))
-    gaps, end = [], 0
-    for start, stop, _ in taken:
-        gaps.append(range(end, start))
-        end = max(end, stop)
-    gaps.append(range(end, 1 << 62))
 
-    def claim(size: int, alignment: int) -> int:
-        at, gap = next(
-            (at, gap)
-            for at, gap in enumerate(gaps)
-            if round_up(gap.start, alignment) + size <= gap.stop or at == len(gaps) - 1
-        )
-        start = round_up(gap.start, alignment)
-        gaps[at] = range(start + size, gap.stop)
-        return start
-
-    offsets = {name: start for start, _, name in taken}
-    for name, tile in sorted(shared.items(), key=lambda item: -item[1].alignment):
-        if name not in offsets:
-            offsets[name] = claim(tile.nbytes, tile.alignment)
-    control_offset = claim(CONTROL_BYTES, CONTROL_BYTES) if control else 0
+    before = len(problems)
+    gaps = _gaps_between_pins(shared, problems)
+    offsets = {
+        name: _claim(gaps, tile.nbytes, tile.alignment) if tile.byte_offset is None else tile.byte_offset
+        for name, tile in sorted(shared.items(), key=lambda item: -item[1].alignment)
+    }
+    control_offset = _claim(gaps, CONTROL_BYTES, CONTROL_BYTES) if control else None
     if (end := gaps[-1].start) > target.shared_bytes:
         holders = ", ".join(f'"{name}" takes {tile.nbytes}' for name, tile in shared.items())
         problems.append(
             SMEM_CAPACITY.problem(f"{end} bytes are needed, and {target} has {target.shared_bytes}: {holders}")
         )
-    free = (range(round_up(gap.start, _LINE), min(gap.stop, target.shared_bytes)) for gap in gaps)
-    return SharedPlaces(offsets, control_offset, max(free, key=len))
+    if len(problems) > before:
+        gaps = [range(_ENDLESS)]  # so that a lack of scratch is not reported on top of its cause
+    free = (range(round_up(gap.start, _BANK_ROW), min(gap.stop, target.shared_bytes)) for gap in gaps)
+    return Places(tmem, offsets, control_offset, max(free, key=len))
 
 
-def place_tmem(ops: Sequence[Operation], reuse: bool) -> Allocation:
-    """With `reuse`, a tile lives from its first operation to its last. Raises if the tiles do not fit."""
+def _gaps_between_pins(tiles: dict[str, SmemTile], problems: list[Problem]) -> list[range]:
+    pins = sorted(
+        (t.byte_offset, t.byte_offset + t.nbytes, name) for name, t in tiles.items() if t.byte_offset is not None
+    )
+    for (start, stop, name), (next_start, _, next_name) in pairwise(pins):
+        if next_start < stop:
+            message = f'"{name}" takes bytes {start}:{stop}, and "{next_name}" is pinned at byte {next_start}'
+            problems.append(SMEM_PINS_OVERLAP.problem(message))
+    gaps, end = [], 0
+    for start, stop, _ in pins:
+        gaps.append(range(end, start))
+        end = max(end, stop)
+    return [*gaps, range(end, _ENDLESS)]
+
+
+def _claim(gaps: list[range], size: int, alignment: int) -> int:
+    """Takes `size` bytes from the first gap that has room, or else from the last."""
+    at = next((at for at, gap in enumerate(gaps) if round_up(gap.start, alignment) + size <= gap.stop), -1)
+    start = round_up(gaps[at].start, alignment)
+    gaps[at] = range(start + size, gaps[at].stop)
+    return start
+
+
+def _place_tmem(ops: Sequence[Operation], target: Target, problems: list[Problem], reuse: bool) -> Allocation:
+    """With `reuse`, a tile lives only from its first operation to its last."""
     tiles: dict[str, TmemTile] = {}
     lifetimes: dict[str, tuple[int, int]] = {}
     same_lane = []
     for step, op in enumerate(ops):
         used = {name_of(tile): tile for tile in op.tiles.values() if isinstance(tile, TmemTile)}
         tiles |= used
-        lifetimes |= {name: (lifetimes.get(name, (step,))[0], step) for name in used}
-        if isinstance(op, Mma):
+        lifetimes |= {name: (lifetimes[name][0] if name in lifetimes else step, step) for name in used}
+        if lowering_of(op).SAME_LANE:
             same_lane.append(list(used))
-    return allocate(tiles, lifetimes if reuse else None, same_lane)
+    if tiles and not target.tcgen05:
+        problems.append(TARGET_LACKS_TMEM.problem(f"{target} has no tcgen05; {targets_with('tcgen05')} do"))
+    try:
+        return allocate(tiles, lifetimes if reuse else None, same_lane) if tiles else Allocation(0, {})
+    except LayoutError as error:
+        problems += error.report.problems
+        return Allocation(0, {})
+
+
+def surely_fits(op: Operation, target: Target) -> bool:
+    """Whether the operands are distinct, fixed, unpinned and so small that naming and placing them cannot fail."""
+    columns = size = 0
+    names = []
+    for tile in op.tiles.values():
+        storage = tile.storage
+        if isinstance(tile, TmemTile):
+            columns += tile.columns + TMEM_COLUMN_ALIGNMENT
+        elif isinstance(tile, SmemTile):
+            size += tile.nbytes + SHARED_ALIGNMENT
+        if storage.byte_offset is not None or any(span.dynamic for span in tile.spans):
+            return False
+        names.append(storage.name or id(storage))
+    return target.tcgen05 and columns <= TMEM_COLUMNS and size <= target.shared_bytes and len(set(names)) == len(names)
+
+
+def tile_buffers(ops: Sequence[Operation], places: Places) -> Iterator[ir.Buffer]:
+    """A buffer for each tile in memory, with the padding that its operations' instructions reach into."""
+    padding: dict[str, int] = {}
+    for op in ops:
+        for tile in op.tiles.values():
+            padding[name_of(tile)] = max(padding.get(name_of(tile), 1), lowering_of(op).PADDING.get(tile.memory, 1))
+    for name, tile in {name_of(tile): tile for op in ops for tile in op.tiles.values()}.items():
+        if isinstance(tile, GmemTile):
+            yield ir.Buffer(name, "multimem" if tile.multimem else "global", tile.nbytes, tile.alignment)
+        elif isinstance(tile, SmemTile):
+            yield ir.Buffer(name, "shared", round_up(tile.nbytes, padding[name]), tile.alignment, places.shared[name])
+        elif isinstance(tile, TmemTile):
+            columns = round_up(owned_columns(tile), padding[name])
+            yield ir.Buffer(name, "tmem", columns, TMEM_COLUMN_ALIGNMENT, places.tmem.placements[name].address)

@@ -1,36 +1,35 @@
-"""From a checked operation to a verified plan."""
+"""From the choices that `check` made to a verified plan.
+
+Each operation's lowering expands its choice into instructions. Waits, fences and barriers are put between them, and
+the whole program is run on the simulator before anyone gets it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from layoutalg.diagnostics import LayoutError, Report, VerificationError
-from layoutalg.diagnostics.rules.copies import COPY_TOO_LARGE, TMEM_ACCESS_ALIGNMENT
+from layoutalg.diagnostics.arguments import flag
+from layoutalg.diagnostics.rules.copies import TMEM_ACCESS_ALIGNMENT
 from layoutalg.diagnostics.rules.kernels import PLAN_WRONG
-from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, VECTOR_BYTES, round_up
-from layoutalg.hardware.targets import target_of
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.ir import plan_json
-from layoutalg.ir.index import binary
-from layoutalg.ir.instructions import Barrier, Instruction
+from layoutalg.ir.instructions import Address, Barrier, Instruction
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Copy, Kernel, Operation, ReduceLoad
+from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan, Step
 from layoutalg.ir.program import CONTROL, SCRATCH, Binding, Buffer, Program
 from layoutalg.planning import dynamic, tmem_alignment
-from layoutalg.planning.allocation import Allocation, owned_columns
-from layoutalg.planning.checking import Setting, check, issue, settle
-from layoutalg.planning.copy_rules import is_tensor_core_copy
-from layoutalg.planning.movement import views
-from layoutalg.planning.movement.code import MAX_COST, Code, OverBudget
-from layoutalg.planning.movement.copies import Registers, expand_copy
-from layoutalg.planning.movement.row_reductions import expand_reduce_load
-from layoutalg.planning.movement.starts import of_start
-from layoutalg.planning.placement import CONTROL_BYTES, place_tmem
-from layoutalg.planning.synchronisation import Synchroniser, issuer
-from layoutalg.tiles import Fragment, GmemTile, SmemTile, TmemTile
+from layoutalg.planning.checking import Settled, check, operations_of, settle
+from layoutalg.planning.lowerings.base import RegisterFile
+from layoutalg.planning.lowerings.dispatch import lowering_of
+from layoutalg.planning.placement import CONTROL_BYTES, tile_buffers
+from layoutalg.planning.synchronisation import Synchroniser
+from layoutalg.tiles import Fragment
 from layoutalg.tiles.tile import is_whole
 from layoutalg.verify.interface import Mismatch
 from layoutalg.verify.running import run_plan
@@ -39,20 +38,25 @@ from layoutalg.verify.trials import verify
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
+BARRIER = "$barrier"
+_MBARRIER_BYTES = 8
 
-def plan(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int | None = None) -> Plan:
+
+def plan(
+    op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int | None = None, barrier: bool = False
+) -> Plan:
     """Instructions that do `op`, verified on the simulator. Raises `LayoutError`, with `check`'s report, if none can.
 
-    It also refuses a copy whose instructions turn out too many, which `check` cannot see.
+    It also refuses a copy whose instructions turn out too many, which `check` cannot see. With `barrier`, a bare MMA
+    or `tcgen05.cp` arrives at its caller's mbarrier, the buffer `ir.BARRIER`, once it has finished.
 
     >>> from layoutalg import Copy, Fragment, TmemTile
     >>> plan(Copy(TmemTile((128, 64), "f32"), Fragment((128, 64), "f32", "TCGEN05"))).counts()
     {'tcgen05.ld': 2}
     """
-    report = check(op, target=target, scratch_bytes=scratch_bytes)
-    if not report.ok:
-        raise LayoutError(report)
-    made = _with_report(expand(settle(op, target_of(target), scratch_bytes, [])), report)
+    if flag(barrier, "barrier") and isinstance(op, Kernel):
+        raise BAD_ARGUMENT.error("barrier= is for a bare operation; a Kernel waits for its own")
+    made = expand(settle(op, target, scratch_bytes, barrier))
     try:
         verify(made)
     except (Mismatch, LayoutError) as error:
@@ -60,7 +64,7 @@ def plan(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int 
             f"layoutalg made a plan that fails verification. This is a bug in layoutalg, not in your program; please "
             f"report it with this text.\n{error}\noperation: {op!r}\ntarget={target!r}, scratch_bytes={scratch_bytes}"
         ) from error
-    return made
+    return _with_report(made, made.report)
 
 
 def simulate(
@@ -86,6 +90,7 @@ def simulate(
 
 
 def restore(text: str | bytes) -> Plan:
+    """A stored plan, which may have been edited, checked and verified again."""
     stored = plan_json.read(text)
     report = check(stored.op, target=stored.target)
     if not report.ok:
@@ -104,106 +109,66 @@ def _with_report(made: Plan, report: Report) -> Plan:
     return attrs.evolve(made, report=report)
 
 
-def expand(setting: Setting) -> Plan:
-    """The plan for operations that `check` has passed, not yet verified."""
-    ops, standalone = setting.ops, setting.standalone
-    inputs = () if standalone else tuple(_inputs(ops[0]))
-    registers: Registers = {binding.name: binding.registers for binding in inputs}
-    next_register = sum(len(binding.registers) for binding in inputs)
-    codes, outputs = [], []
-    for op in ops:
-        code = Code(setting.target, views.atom_bits(list(op.tiles.values())), setting.scratch, next_register)
-        try:
-            _expand_operation(code, op, registers, setting)
-        except OverBudget:
-            raise COPY_TOO_LARGE.error(
-                f"the instructions for {' to '.join(map(name_of, op.tiles.values()))} would cost more than the limit "
-                f"of {MAX_COST}: copy in slices, or allow more than {setting.scratch} bytes of scratch"
-            ) from None
-        codes.append(code)
-        outputs.append(tuple(Binding(name_of(t), registers[name_of(t)]) for t in op.writes if isinstance(t, Fragment)))
-        next_register = code.next_register
+def expand(settled: Settled) -> Plan:
+    """The plan, not yet verified. Raises `LayoutError` if the report has an error, or a copy costs too much."""
+    named, setting, places, decisions, report = settled
+    if not report.ok:
+        raise LayoutError(report)
+    ops, standalone = operations_of(named), isinstance(named, Kernel)
+    registers = RegisterFile()
+    inputs = () if standalone else tuple(_bind_inputs(ops[0], registers))
+    expansions, outputs = [], []
+    for op, decision in zip(ops, decisions, strict=True):
+        expansions.append(lowering_of(op).expand(op, decision, setting, registers))
+        written = (name_of(tile) for tile in op.writes if isinstance(tile, Fragment))
+        outputs.append(tuple(Binding(name, registers.fragments[name]) for name in written))
 
-    allocation = place_tmem(ops, reuse=standalone)
-    scratch = max(code.scratch_bytes for code in codes)
-    buffers = tuple(_buffers(setting, allocation, scratch))
-    variables = tuple(dynamic.variables(ops))
-    instructions, stops = codes[0].instructions, [len(codes[0].instructions)]
-    if standalone or (_moves_registers(ops[0]) and len({tile.name for tile in ops[0].tiles.values()}) == 1):
-        synchroniser = Synchroniser(buffers, setting.cta_group, variables, allocation.columns * standalone)
-        for op, code in zip(ops, codes, strict=True):
-            (synchroniser.add_movement if _moves_registers(op) else synchroniser.add_tensor_core)(op, code.instructions)
+    bodies, buffers = [one.instructions for one in expansions], list(tile_buffers(ops, places))
+    if places.control is not None and standalone:
+        buffers.append(Buffer(CONTROL, "shared", CONTROL_BYTES, CONTROL_BYTES, places.control))
+    elif places.control is not None:
+        buffers.append(Buffer(BARRIER, "shared", _MBARRIER_BYTES, _MBARRIER_BYTES, places.control))
+        bodies = [lowering_of(ops[0]).signalling(bodies[0], Address("shared", BARRIER, 0), setting)]
+    if scratch := max(one.scratch_bytes for one in expansions):
+        buffers.append(Buffer(SCRATCH, "shared", scratch, VECTOR_BYTES, places.free.start))
+
+    results, variables = () if standalone else outputs[0], tuple(dynamic.variables(ops))
+    frame = Program(
+        (),
+        tuple(buffers),
+        inputs,
+        results,
+        variables,
+        setting.target.name,
+        setting.cta_group,
+        standalone,
+        warps=setting.warps,
+    )
+    instructions, stops = _synchronised(frame, ops, bodies, places.tmem.columns)
+    steps = map(Step, stops, outputs, (tuple(one.notes) for one in expansions))
+    return Plan(named, attrs.evolve(frame, instructions=instructions), tuple(steps), report)
+
+
+def _synchronised(
+    frame: Program, ops: Sequence[Operation], bodies: Sequence[Sequence[Instruction]], tmem_columns: int
+) -> tuple[tuple[Instruction, ...], list[int]]:
+    instructions, stops = list(bodies[0]), [len(bodies[0])]
+    if frame.standalone or len({tile.name for tile in ops[0].tiles.values()}) == 1:
+        synchroniser = Synchroniser(frame.buffers, frame.cta_group, frame.variables, tmem_columns * frame.standalone)
+        for op, body in zip(ops, bodies, strict=True):
+            (synchroniser.add_movement if lowering_of(op).USES_SCRATCH else synchroniser.add_tensor_core)(op, body)
         instructions, stops = synchroniser.finish()
-    if scratch and not standalone:
+    if not frame.standalone and any(buffer.name == SCRATCH for buffer in frame.buffers):
         instructions.append(Barrier())  # the caller may reuse the scratch at once
         stops[-1] += 1
-    results = () if standalone else outputs[0]
-    program = Program(
-        tuple(instructions), buffers, inputs, results, variables, setting.target.name, setting.cta_group, standalone
-    )
-    steps = (Step(stop, bound, tuple(code.notes)) for stop, bound, code in zip(stops, outputs, codes, strict=True))
-    return Plan(Kernel(ops) if standalone else ops[0], program, tuple(steps))
+    return tuple(instructions), stops
 
 
-def _moves_registers(op: Operation) -> bool:
-    return isinstance(op, ReduceLoad) or (isinstance(op, Copy) and not is_tensor_core_copy(op))
-
-
-def _inputs(op: Operation) -> Iterator[Binding]:
-    needed = [*op.reads, *(tile for tile in op.writes if not is_whole(tile))]
-    first = 0
-    for name, tile in {name_of(tile): tile for tile in needed}.items():
-        if isinstance(tile, Fragment) and tile.storage.value is None:
-            yield Binding(name, tuple(range(first, first + tile.registers)))
-            first += tile.registers
-
-
-def _expand_operation(code: Code, op: Operation, registers: Registers, setting: Setting) -> None:
-    if isinstance(op, ReduceLoad):
-        expand_reduce_load(code, op, registers)
-    elif isinstance(op, Copy) and not is_tensor_core_copy(op):
-        expand_copy(code, op, registers, setting.cta_group)
-    else:
-        when = issuer(setting.cta_group)
-        code.instructions += [attrs.evolve(instruction, when=when) for instruction in _issue_at_any_start(op, setting)]
-        code.notes.append("asynchronous, and issued by one thread")
-
-
-def _issue_at_any_start(op: Operation, setting: Setting) -> list[Instruction]:
-    """`check` has seen that a start changes only addresses, so each address gains a term for each start."""
-
-    def offsets(starts: dict[str, int]) -> list[int]:
-        found: list[int] = []
-        for instruction in issue(dynamic.at_starts(op, starts), setting):
-            dynamic.with_offsets(instruction, found.append)
-        return found
-
-    instructions = issue(dynamic.at_starts(op, {}), setting)
-    for name, moving in dynamic.variables([op]).items():
-        by_address = zip(*(offsets({name: start}) for start in moving.starts), strict=True)
-        terms = iter([of_start(moving, [value - values[0] for value in values]) for values in by_address])
-        instructions = [
-            dynamic.with_offsets(instruction, lambda offset, terms=terms: binary("+", offset, next(terms)))  # type: ignore[misc]
-            for instruction in instructions
-        ]
-    return instructions
-
-
-def _buffers(setting: Setting, allocation: Allocation, scratch: int) -> Iterator[Buffer]:
-    # tcgen05.cp reads whole rows of 16 bytes and writes whole groups of 4 columns, even where a tile stops short.
-    copied = {
-        t.name for op in setting.ops if isinstance(op, Copy) and is_tensor_core_copy(op) for t in (op.src, op.dst)
-    }
-    for name, tile in {name_of(tile): tile for op in setting.ops for tile in op.tiles.values()}.items():
-        if isinstance(tile, GmemTile):
-            yield Buffer(name, "multimem" if tile.multimem else "global", tile.nbytes, tile.alignment)
-        elif isinstance(tile, SmemTile):
-            size = round_up(tile.nbytes, VECTOR_BYTES if name in copied else 1)
-            yield Buffer(name, "shared", size, tile.alignment, setting.shared.offsets[name])
-        elif isinstance(tile, TmemTile):
-            size = round_up(owned_columns(tile), TMEM_COLUMN_ALIGNMENT if name in copied else 1)
-            yield Buffer(name, "tmem", size, TMEM_COLUMN_ALIGNMENT, allocation.placements[name].address)
-    if setting.standalone and allocation.columns:
-        yield Buffer(CONTROL, "shared", CONTROL_BYTES, CONTROL_BYTES, setting.shared.control)
-    if scratch:
-        yield Buffer(SCRATCH, "shared", scratch, VECTOR_BYTES, setting.shared.free.start)
+def _bind_inputs(op: Operation, registers: RegisterFile) -> Iterator[Binding]:
+    """Gives registers to the fragments whose old value matters: those that are read, or written only in part."""
+    for tile in (*op.reads, *(tile for tile in op.writes if not is_whole(tile))):
+        if isinstance(tile, Fragment) and tile.storage.value is None and tile.name not in registers.fragments:
+            held = tuple(range(registers.next_register, registers.next_register + tile.registers))
+            registers.fragments[name_of(tile)] = held
+            registers.next_register += len(held)
+            yield Binding(name_of(tile), held)

@@ -6,14 +6,17 @@ start carries a warning. MMAs and `tcgen05.cp` have been seen to fault, so their
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from layoutalg import ir
 from layoutalg.algebra.digits import evaluate
 from layoutalg.diagnostics import Problem
 from layoutalg.diagnostics.rules.copies import TMEM_ACCESS_ALIGNMENT
 from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_LANE_STRIDE, WORD_BITS
 from layoutalg.hardware.transfers import TMEM_SHAPES
+from layoutalg.ir.effects import TmemCells
 from layoutalg.planning import points
 from layoutalg.planning.moves import moves_of
 from layoutalg.tiles import Tile
@@ -26,8 +29,8 @@ if TYPE_CHECKING:
 
 def unaligned_column(shape: str, num: int, packed: bool, half_offset: int | None, column: int) -> int | None:
     """A column where this instruction, or its second half, starts and that is not known to be safe."""
-    single = TMEM_SHAPES[shape].columns * num << packed == 1
-    alignment = TMEM_COLUMN_ALIGNMENT // 2 if single else TMEM_COLUMN_ALIGNMENT
+    one_column = TMEM_SHAPES[shape].columns * num == 1 and not packed
+    alignment = TMEM_COLUMN_ALIGNMENT // 2 if one_column else TMEM_COLUMN_ALIGNMENT
     return next((start for start in (column, column + (half_offset or 0)) if start % alignment), None)
 
 
@@ -65,15 +68,11 @@ def _columns(tile: Tile) -> set[int]:
 
 def instruction_problems(program: Program) -> Iterator[Problem]:
     """For views that start well, but whose width or register layout splits them at another column."""
-    from layoutalg.ir.accesses import Threads
-    from layoutalg.ir.instructions import TmemLoad, TmemLoadReduce, TmemStore
-
-    threads = Threads(1, program.variables)
     for access in program.instructions:
-        if isinstance(access, TmemLoad | TmemLoadReduce | TmemStore):
-            first = int(threads.values(access.address.offset)[0]) & 0xFFFF
-            form = access.shape, access.num, getattr(access, "packed", False), access.half_offset
-            if (column := unaligned_column(*form, first)) is not None:
-                where = f'column {column} of "{access.address.buffer}"'
-                yield TMEM_ACCESS_ALIGNMENT.problem(f"a {access.opcode}.{access.shape} starts at {where}")
-                return
+        for effect in access.effects:
+            if isinstance(cells := effect.region, TmemCells):
+                first = int(ir.evaluate(effect.address.offset, defaultdict(int))) & 0xFFFF  # thread 0's, at start 0
+                if (column := unaligned_column(*cells, first)) is not None:
+                    where = f'column {column} of "{effect.address.buffer}"'
+                    yield TMEM_ACCESS_ALIGNMENT.problem(f"a {access.opcode}.{cells.shape} starts at {where}")
+                    return

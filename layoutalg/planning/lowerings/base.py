@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 
 from layoutalg.diagnostics import Problem
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.targets import Target
 from layoutalg.ir.operations import Operation
 
@@ -27,6 +28,7 @@ class Setting(NamedTuple):
 
     target: Target
     cta_group: int
+    warps: int
     scratch: int
 
 
@@ -56,7 +58,7 @@ class Expansion(NamedTuple):
 class Lowering(ABC, Generic[OperationT, DecisionT]):
     """One route from an operation to instructions. It holds no state."""
 
-    # By memory, what a buffer's size is rounded up to, where instructions reach past a tile's end. TMEM's is in columns.
+    # By memory, the bytes or columns that a buffer is rounded up to, where instructions reach past a tile's end.
     PADDING: ClassVar[Mapping[str, int]] = {}
     # Whether the allocator must give all of an operation's TMEM tiles the same lane offset.
     SAME_LANE: ClassVar[bool] = False
@@ -71,14 +73,10 @@ class Lowering(ABC, Generic[OperationT, DecisionT]):
     def expand(self, op: OperationT, decision: DecisionT, setting: Setting, registers: RegisterFile) -> Expansion:
         """Takes the same `op` with every tile named, so buffers' names come from `op` and never from `decision`."""
 
-    def cta_group(self, op: OperationT) -> int | None:
-        """The number of CTAs that `op` insists on, or None if it runs in a program for one or for two."""
-        return None
-
     def needs_control(self, op: OperationT) -> bool:
         """Whether a kernel with `op` needs control memory: an mbarrier, and a slot for the address of its TMEM."""
         return any(tile.memory == "tmem" for tile in op.tiles.values())
 
-    def signal(self, barrier: Address, setting: Setting) -> Sequence[Instruction]:
-        """What follows the expansion to arrive at a caller's mbarrier once it is done. Empty if it is synchronous."""
-        return ()
+    def signalling(self, body: Sequence[Instruction], barrier: Address, setting: Setting) -> Sequence[Instruction]:
+        """A bare operation's instructions, changed so that they arrive at the caller's mbarrier when they finish."""
+        raise BAD_ARGUMENT.error("barrier= is for an MMA or a tcgen05.cp; this operation has finished when it returns")

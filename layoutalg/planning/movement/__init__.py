@@ -10,3 +10,7 @@ or two bits of a 6-bit one. Atoms are numbered in the row-major order of the vie
 Indexing one by another composes the layouts. An instruction divides the result where subtracting the instruction's
 own layout leaves something that no longer depends on the lane.
 """
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,97 @@
+"""What the lowerings to `tcgen05.mma` and `tcgen05.cp` share: one thread issues them, and they take run-time starts.
+
+Their covers are made for a fixed view, so a slice with a run-time start is covered once at each start. If the
+instructions differ in their addresses alone, those at start 0 serve for all, with a term added to each address. Say
+that starts 0, 64 and 128 put an MMA's A at bytes 32, 8224 and 16416. Its address becomes `32 + 128 * start`.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+from layoutalg import ir
+from layoutalg.diagnostics import Problem
+from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
+from layoutalg.ir.naming import with_names
+from layoutalg.planning import dynamic, lowerings
+from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, OperationT, RegisterFile, Setting
+from layoutalg.planning.moves import MAX_STARTS
+
+if TYPE_CHECKING:
+    from layoutalg.ir.instructions import Address, Instruction
+
+CoverT = TypeVar("CoverT")
+
+
+class Covered(NamedTuple, Generic[CoverT]):
+    """The cover where every run-time start is 0, and `offsets[variable][start][address]` as each one moves alone."""
+
+    cover: CoverT
+    offsets: dict[str, list[list[int]]]
+
+
+class DescriptorLowering(Lowering[OperationT, Covered[CoverT]]):
+    """A subclass sees only operations with no run-time start."""
+
+    @abstractmethod
+    def cover(self, op: OperationT, setting: Setting, problems: list[Problem]) -> CoverT | None:
+        """Adds to `problems`. The cover is whole only if none of them is an error."""
+
+    @abstractmethod
+    def instructions(self, op: OperationT, cover: CoverT, setting: Setting) -> list[Instruction]:
+        """Lists a whole cover. It may have been made before the tiles were named, so names come from `op`."""
+
+    def check(self, op: OperationT, setting: Setting) -> Choice[Covered[CoverT]]:
+        problems: list[Problem] = []
+        variables = dynamic.variables([op])
+        first = dynamic.at_starts(op, {}) if variables else op
+        cover = self.cover(first, setting, problems)
+        if not variables:
+            return Choice(problems, None if cover is None else Covered(cover, {}))
+
+        problems = [Problem(found.rule, found.message) for found in problems]  # their fixes have lost the starts
+        if cover is None or _has_error(problems):
+            return Choice(problems)
+        outline, first_offsets = self._outline(first, cover, setting)
+        offsets = {name: [first_offsets] for name in variables}
+        for name, moving in variables.items():
+            fixes = partial(dynamic.coarser_starts, op, moving)
+            if len(moving.starts) > MAX_STARTS:
+                return Choice([DYNAMIC_SLICE_STEP.problem(f"{name!r} has more than {MAX_STARTS} starts", fixes)])
+            for start in moving.starts[1:]:
+                moved, where = dynamic.at_starts(op, {name: start}), f"where {name!r} is {start}"
+                known = {problem.code for problem in problems}
+                found: list[Problem] = []
+                moved_cover = self.cover(moved, setting, found)
+                problems += [
+                    Problem(new.rule, f"{where}, {new.message}", fixes) for new in found if new.code not in known
+                ]
+                if moved_cover is None or _has_error(problems):
+                    return Choice(problems)
+                moved_outline, moved_offsets = self._outline(moved, moved_cover, setting)
+                if moved_outline != outline:
+                    message = f"{where}, the instructions differ from those at 0 in more than addresses"
+                    return Choice([*problems, DYNAMIC_SLICE_STEP.problem(message, fixes)])
+                offsets[name].append(moved_offsets)
+        return Choice(problems, Covered(cover, offsets))
+
+    def _outline(self, op: OperationT, cover: CoverT, setting: Setting) -> tuple[list[Instruction], list[int]]:
+        return lowerings.issuing.without_offsets(self.instructions(with_names(op), cover, setting))
+
+    def expand(self, op: OperationT, decision: Covered[CoverT], setting: Setting, registers: RegisterFile) -> Expansion:
+        instructions = self.instructions(dynamic.at_starts(op, {}), decision.cover, setting)
+        for name, moving in dynamic.variables([op]).items():
+            instructions = lowerings.issuing.at_any_start(instructions, moving, decision.offsets[name])
+        issued = lowerings.issuing.by_one_thread(instructions, setting.cta_group)
+        return Expansion(issued, ["asynchronous, and issued by one thread"])
+
+    def signalling(self, body: Sequence[Instruction], barrier: Address, setting: Setting) -> Sequence[Instruction]:
+        """A commit covers only the work of its own thread, so the issuer makes it."""
+        return [*body, ir.Commit(barrier, setting.cta_group, when=body[-1].when)]
+
+
+def _has_error(problems: list[Problem]) -> bool:
+    return any(problem.severity == "error" for problem in problems)

@@ -1,0 +1,1 @@
+"""The lowering of an `Mma` to `tcgen05.mma`."""

@@ -1,0 +1,167 @@
+"""The lowerings that move data through registers: any `Copy`, and the reducing load.
+
+Every such operation has some plan, if only one element at a time, provided that data which changes warp has scratch to
+go through. So `check` only asks whether it has, and decides nothing. The search for the cheapest instructions needs
+tables of elements, and is left to `movement`, which `expand` is the first to load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from layoutalg.algebra.digits import restrict
+from layoutalg.diagnostics import LayoutError, Problem
+from layoutalg.diagnostics.rules import copies as rules
+from layoutalg.hardware import costs
+from layoutalg.hardware.memory import TMEM_LANE_STRIDE, WORD_BITS
+from layoutalg.hardware.targets import targets_with
+from layoutalg.ir.naming import name_of
+from layoutalg.ir.operations import Copy, Operation, ReduceLoad
+from layoutalg.planning import copy_rules, dynamic, movement, points, tmem_alignment
+from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, RegisterFile, Setting
+from layoutalg.planning.moves import moves_of
+from layoutalg.tiles import Fragment, GmemTile, Tile
+from layoutalg.tiles.tile import label
+
+
+class RegisterCopyLowering(Lowering[Copy, None]):
+    """Loads, exchanges between threads, and stores."""
+
+    USES_SCRATCH = True
+
+    def check(self, op: Copy, setting: Setting) -> Choice[None]:
+        unpaired = list(copy_rules.pairing_problems(op))
+        problems = [*unpaired, *copy_rules.operand_problems(op)]
+        return Choice(problems if unpaired else [*problems, *_copy_problems(op, setting.scratch)])
+
+    def expand(self, op: Copy, decision: None, setting: Setting, registers: RegisterFile) -> Expansion:
+        return _search(
+            op, setting, registers, lambda code: movement.expand_copy(code, op, registers.fragments, setting.cta_group)
+        )
+
+
+class ReduceLoadLowering(Lowering[ReduceLoad, None]):
+    """`tcgen05.ld.red`, and the exchanges that take its results to the fragments' layouts."""
+
+    USES_SCRATCH = True
+
+    def check(self, op: ReduceLoad, setting: Setting) -> Choice[None]:
+        unpaired = list(copy_rules.pairing_problems(op))
+        problems = [*unpaired, *copy_rules.operand_problems(op)]
+        if (target := setting.target).tcgen05 and not target.load_reduce:
+            problems.append(
+                rules.LOAD_REDUCE_TARGET.problem(f"{target} has no tcgen05.ld.red; {targets_with('load_reduce')} do")
+            )
+        if reason := _bad_row_reduction(op):
+            problems.append(rules.LOAD_REDUCE_OPERANDS.problem(reason))
+        elif not unpaired:
+            problems += _reduce_load_problems(op, setting.scratch)
+        return Choice(problems)
+
+    def expand(self, op: ReduceLoad, decision: None, setting: Setting, registers: RegisterFile) -> Expansion:
+        return _search(op, setting, registers, lambda code: movement.expand_reduce_load(code, op, registers.fragments))
+
+
+def _search(op: Operation, setting: Setting, registers: RegisterFile, fill: Callable[[Any], None]) -> Expansion:
+    tiles = list(op.tiles.values())
+    code = movement.Code(setting.target, movement.atom_bits(tiles), setting.scratch, registers.next_register)
+    try:
+        fill(code)
+    except movement.OverBudget:
+        raise rules.COPY_TOO_LARGE.error(
+            f"the instructions for {' to '.join(map(name_of, tiles))} would cost more than the limit "
+            f"of {movement.MAX_COST}: copy in slices, or allow more than {setting.scratch} bytes of scratch"
+        ) from None
+    registers.next_register = code.next_register
+    return Expansion(code.instructions, code.notes, code.scratch_bytes)
+
+
+def _copy_problems(op: Copy, scratch: int) -> Iterator[Problem]:
+    yield from _start_problems(op)
+    for role, tile in op.tiles.items():
+        if tile.memory == "tmem" and tile.storage.padded:
+            bits = "2 to 5" if tile.dtype == "e2m1" else "0 to 5"
+            yield rules.TMEM_PADDED_BITS.problem(f"{label(tile, role)} is taken to keep {tile.dtype} in bits {bits}")
+    if copy_rules.needs_pairs(op):
+        yield from _pair_problems(op, scratch)
+    elif scratch < costs.MIN_SCRATCH:
+        yield from _crossing_problems(op.src, op.dst, scratch)
+
+
+def _reduce_load_problems(op: ReduceLoad, scratch: int) -> Iterator[Problem]:
+    yield from _start_problems(op)
+    if scratch < costs.MIN_SCRATCH:
+        width = op.src.shape[1]
+        rows = [{element // width for element in reached} for reached in points.elements_by_warp(op.src)]
+        yield from list(_crossing_problems(op.src, op.dst, scratch)) or _unreachable(rows, op.rows, scratch)
+
+
+def _start_problems(op: Operation) -> list[Problem]:
+    return list(dynamic.movement_problems(op)) or list(tmem_alignment.view_problems(op))
+
+
+def _pair_problems(op: Copy, scratch: int) -> Iterator[Problem]:
+    """A reduction of pairs needs elements 2i and 2i + 1 of the destination both in the view, and in one thread."""
+    src, dst, split = op.src, op.dst, op.src.cta_split
+    assert isinstance(dst, GmemTile)
+    halves = [dst]  # what each CTA writes
+    if split is not None:
+        middle, before = dst.shape[split] // 2, (slice(None),) * split
+        halves = [dst[(*before, slice(middle))], dst[(*before, slice(middle, None))]]
+    offsets = [next(points.places(half)) for half in halves]
+    odd_moves = any(span.dynamic and (moves := moves_of(dst, span)) and moves.divisor & 1 for span in dst.spans)
+    same_parity = all((one ^ other) & 1 == 0 for one, other in zip(offsets[0], offsets[-1], strict=True))
+    paired = all(set(half) == {offset ^ 1 for offset in half} for half in offsets) and same_parity
+    if dst.alignment < 4 or odd_moves or not paired:
+        yield rules.REDUCE_VECTOR.problem(f"{label(dst, 'the destination')} is not made of pairs aligned to 4 bytes")
+    elif scratch < costs.MIN_SCRATCH and not _reaches_pairs(src, offsets):
+        yield _too_little(f"reduce={op.reduce!r} takes pairs of elements that no one thread holds", scratch)
+
+
+def _reaches_pairs(src: Tile, offsets: list[list[int]]) -> bool:
+    if src.memory == "registers" and not src.storage.splat:
+        return all(points.holds_pairs(src, half) for half in offsets)
+    return src.memory != "tmem"
+
+
+def _crossing_problems(src: Tile, dst: Tile, scratch: int) -> Iterator[Problem]:
+    """A warp reaches only its own registers and its own quarter of TMEM."""
+    if {src.memory, dst.memory} <= {"registers", "tmem"}:
+        yield from _unreachable(points.elements_by_warp(src), dst, scratch)
+
+
+def _unreachable(reached: list[set[int]], dst: Tile, scratch: int) -> Iterator[Problem]:
+    for warp, (has, needs) in enumerate(zip(reached, points.elements_by_warp(dst), strict=True)):
+        if missing := needs - has:
+            element = points.coordinates(dst, min(missing))
+            yield _too_little(f"warp {warp} needs element {element}, which only other warps can reach", scratch)
+            return
+
+
+def _too_little(cause: str, scratch: int) -> Problem:
+    return rules.SCRATCH_TOO_SMALL.problem(
+        f"{cause}: that needs {costs.MIN_SCRATCH} bytes of scratch (more saves rounds), and there are {scratch}"
+    )
+
+
+def _bad_row_reduction(op: ReduceLoad) -> str:
+    src, rows = op.src, op.rows
+    if src.memory != "tmem" or len(src.shape) != 2 or src.dtype not in ("f32", "s32", "u32") or src.shape[1] < 4:
+        return f"the source must be a TMEM matrix of f32, s32 or u32 with at least 4 columns, not {src!r}"
+    if (op.absolute or op.propagate_nan) and src.dtype != "f32":
+        return f"absolute and propagate_nan are for f32, not {src.dtype}"
+    if not all(isinstance(tile, Fragment) and not tile.storage.splat for tile in (op.dst, rows)):
+        return "dst and rows must be fragments, and not splats"
+    if (rows.shape, rows.dtype, rows.cta_split) != (src.shape[:1], src.dtype, src.cta_split):
+        return f"rows must be {src.shape[:1]} {src.dtype} and split like the source, not {rows.shape} {rows.dtype}"
+    layout, (_, along) = src.storage.layout, src.spans
+    try:
+        columns = restrict(layout.digits[along.axis], along.start, along.size)
+        starts = next(points.places(src[:, :1]))
+    except LayoutError:
+        return "the columns must not be split between CTAs"
+    one_block = len({start % TMEM_LANE_STRIDE for start in starts}) == 1 and len(set(starts)) == len(starts)
+    if layout.xor or not one_block or columns is None or columns[1] != ((along.size, WORD_BITS),):
+        return "each row must lie in consecutive columns of its own lane, and all rows in the same columns"
+    return ""

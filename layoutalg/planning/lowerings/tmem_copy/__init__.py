@@ -1,0 +1,1 @@
+"""The lowering of a copy from shared memory to TMEM to `tcgen05.cp`."""
