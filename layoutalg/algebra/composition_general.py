@@ -7,6 +7,7 @@ from math import prod
 
 from layoutalg.algebra.composition import substitute
 from layoutalg.algebra.digits import Digits, bounds, evaluate, grow, merge, places_of, refine, restrict, split
+from layoutalg.algebra.f2 import set_bits
 from layoutalg.algebra.fitting import Function, evaluator, fit, require_enumerable, strided
 from layoutalg.algebra.image import one_period, packed_bounds, without_swizzle
 from layoutalg.algebra.layout import (
@@ -20,7 +21,7 @@ from layoutalg.algebra.layout import (
     with_outputs,
 )
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix, tidy
-from layoutalg.algebra.xor import Xor, after, is_power_of_two, scramble, set_bits, trim, width, written
+from layoutalg.algebra.xor import Xor, after, is_power_of_two, scramble, trim, width, written
 from layoutalg.diagnostics.rules.algebra import AXES, OUT_OF_DOMAIN
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from math import gcd, lcm
 
 from layoutalg.algebra.digits import Digit, Digits, bounds, merge, period, places_of
+from layoutalg.algebra.f2 import Subspace
 from layoutalg.algebra.fitting import MAX_ENUMERATION, require_enumerable
 from layoutalg.algebra.layout import OFFSET, Layout, flat_digits, trusted, with_inputs
-from layoutalg.algebra.linear import Matrix, matrix
-from layoutalg.algebra.xor import Span, Xor, inverse, scramble, width, written
+from layoutalg.algebra.linear import matrix
+from layoutalg.algebra.xor import Xor, inverse, scramble, width, written
 
 
 def packed_bounds(layout: Layout) -> tuple[int, int]:
@@ -24,7 +25,7 @@ def _swizzled_bounds(digits: Digits, offset: int, xor: Xor) -> tuple[int, int]:
     low, high = bounds(digits, offset)
     if found := matrix(trusted(OFFSET, (digits,), offset=offset, xor=xor)):
         low = high = found.origin
-        for vector in reversed(echelon(found)):
+        for vector in reversed(Subspace(found.bases).echelon()):
             low, high = min(low, low ^ vector), max(high, high ^ vector)
         return low, high
     # A swizzle keeps each value in its block, so only the sums in the first and the last block can give the bounds.
@@ -35,29 +36,13 @@ def _swizzled_bounds(digits: Digits, offset: int, xor: Xor) -> tuple[int, int]:
     )
 
 
-def echelon(found: Matrix) -> list[int]:
-    """An increasing basis of the span of the bases, in which no vector has another's highest bit."""
-    span = Span()
-    for basis in found.bases:
-        span.add(basis)
-    reduced: list[int] = []
-    pivots = 0
-    for vector, _ in sorted(span.rows.values()):
-        if vector & pivots:
-            for smaller in reduced:
-                vector = min(vector, vector ^ smaller)
-        reduced.append(vector)
-        pivots |= 1 << (vector.bit_length() - 1)
-    return reduced
-
-
 def without_swizzle(layout: Layout) -> tuple[int, Digits] | None:
     """An offset and digits whose sums are the same set as the packed values, where the digits show that."""
     digits = flat_digits(layout)
     if not layout.xor:
         return layout.offset, digits
     if found := matrix(layout):
-        vectors = echelon(found)
+        vectors = Subspace(found.bases).echelon()
         least, taken = packed_bounds(layout)[0], 0
         for vector in (least, *vectors):
             if taken & vector:
@@ -100,9 +85,11 @@ def peel_periods(layout: Layout) -> tuple[Layout, Digits]:
 def collision(layout: Layout) -> tuple[int, int] | None:
     """Two flat indices with the same value, or None if there are none."""
     if layout.xor and (found := matrix(layout)):
-        span = Span()
-        repeats = (span.add(basis, 1 << bit) for bit, basis in enumerate(found.bases))
-        return next(((0, index) for index in repeats if index is not None), None)
+        space = Subspace()
+        for bit, basis in enumerate(found.bases):
+            if not space.add(basis, 1 << bit):
+                return 0, space.coordinates(basis) ^ 1 << bit
+        return None
     pair = _equal_sums(merge(flat_digits(layout)))
     if pair is not None or inverse(layout.xor) is not None:
         return pair

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from layoutalg.algebra.composition import compose
 from layoutalg.algebra.composition_general import pointwise, repack
 from layoutalg.algebra.digits import Digit, Digits, evaluate, grow, merge, places_of, restrict
+from layoutalg.algebra.f2 import Subspace
 from layoutalg.algebra.fitting import MAX_ENUMERATION, Function, evaluator, fit, probes
 from layoutalg.algebra.image import collision
 from layoutalg.algebra.inverses import Step
 from layoutalg.algebra.layout import OFFSET, Layout, as_modes, output_places, point_at, trusted, unpack, with_inputs
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix
-from layoutalg.algebra.xor import Span, inverse, is_power_of_two, next_power_of_two, written
+from layoutalg.algebra.xor import inverse, is_power_of_two, next_power_of_two, written
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.algebra import NO_INVERSE, NOT_INJECTIVE
 
@@ -191,21 +192,21 @@ def _hint(target: Target) -> str:
 
 def _of_matrix(a: Layout, found: Matrix, target: Target, left: bool) -> Layout:
     tags = [place << bit for extent, place in zip(a.shape, target.places, strict=True) for bit in _bits(extent)]
-    span = Span()
+    space = Subspace()
     for basis, tag in zip(found.bases, tags, strict=True):
-        span.add(basis, tag)
+        space.add(basis, tag)
     places = output_places(a.radices)
     extents = (next_power_of_two(found.support // places[0] + 1), *a.radices)
     if left:
         for bit in _bits(prod(extents)):
-            span.add(1 << bit)
-    missing, origin = span.reduce(found.origin)
+            space.add(1 << bit, tag=0)
+    missing, origin = space.reduce(found.origin)
     if missing:
         raise NO_INVERSE.error(f"the values start at {a(0)}, and no point has the value 0")
     bases: list[int] = []
     shape = []
     for extent, place in zip(extents, places, strict=True):
-        solved = [span.reduce(place << bit) for bit in _bits(extent)]
+        solved = [space.reduce(place << bit) for bit in _bits(extent)]
         count = next((bit for bit, (missing, _) in enumerate(solved) if missing), len(solved))
         bases += [tag for _, tag in solved[:count]]
         shape.append(1 << count)

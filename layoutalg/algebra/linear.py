@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digits, bounds, merge
+from layoutalg.algebra.f2 import Subspace
 from layoutalg.algebra.layout import Layout, flat_digits, trusted
-from layoutalg.algebra.xor import Span, is_power_of_two, scramble, trim
+from layoutalg.algebra.xor import is_power_of_two, scramble, trim
 
 
 class Matrix(NamedTuple):
@@ -26,8 +27,7 @@ class Matrix(NamedTuple):
 
     @property
     def distinct_values(self) -> int:
-        span = Span()
-        return 1 << sum(span.add(basis) is None for basis in self.bases)
+        return 1 << len(Subspace(self.bases))
 
 
 def bit_strides(digits: Digits, offset: int) -> list[int] | None:
@@ -96,12 +96,12 @@ def _as_swizzle(found: Matrix) -> tuple[int, list[int], tuple[int, ...]]:
     vectors = [*found.bases, found.origin]
     xor = [1 << bit for bit in range(found.support.bit_length())]
     strides = [0] * len(vectors)
-    span = Span()
+    space = Subspace()
     for at in sorted(range(len(vectors)), key=lambda at: (at == len(found.bases), vectors[at].bit_count())):
         if not vectors[at]:
             continue
-        if left := span.reduce(vectors[at])[0]:
-            span.add(left)
+        if left := space.reduce(vectors[at])[0]:
+            space.add(left)
             bit = left.bit_length() - 1
             xor[bit] = vectors[at]
         else:

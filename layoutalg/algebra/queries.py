@@ -9,6 +9,7 @@ from math import gcd, prod
 from layoutalg.algebra.axes import Axis, positions, shape_of_outputs
 from layoutalg.algebra.composition_general import output_bounds
 from layoutalg.algebra.digits import Digits, bounds, merge, places_of
+from layoutalg.algebra.f2 import Subspace, set_bits
 from layoutalg.algebra.fitting import MAX_ENUMERATION, require_enumerable
 from layoutalg.algebra.image import by_stride, collision, packed_bounds, solutions, without_swizzle
 from layoutalg.algebra.layout import (
@@ -23,7 +24,7 @@ from layoutalg.algebra.layout import (
     with_inputs,
 )
 from layoutalg.algebra.linear import Matrix, bit_strides, matrix
-from layoutalg.algebra.xor import Span, scramble, set_bits, square, written
+from layoutalg.algebra.xor import scramble, square, written
 from layoutalg.diagnostics.arguments import integer, integers
 from layoutalg.diagnostics.rules.algebra import AXES, TOO_LARGE
 
@@ -175,10 +176,10 @@ def _sums_of(a: Layout, digits: Digits, value: int) -> list[int]:
     strides = bit_strides(digits, a.offset)
     possible = -1 if low < 0 else (1 << high.bit_length()) - 1 if strides is None else low + sum(strides)
     mask = (1 << len(images)) - 1
-    span = Span()
-    repeats = [span.add(images[bit], 1 << bit) for bit in set_bits(possible & mask)]
-    kernel = [vector for vector in repeats if vector is not None]
-    missing, first = span.reduce(value & mask)
+    space = Subspace()
+    dependent = [bit for bit in set_bits(possible & mask) if not space.add(images[bit], 1 << bit)]
+    kernel = [space.coordinates(images[bit]) ^ 1 << bit for bit in dependent]
+    missing, first = space.reduce(value & mask)
     if missing:
         return []
     require_enumerable(1 << len(kernel), "which sums the swizzle turns into the value")

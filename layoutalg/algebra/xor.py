@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from layoutalg.algebra.f2 import Subspace, diagonals
 from layoutalg.diagnostics.arguments import integer
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
@@ -78,28 +79,15 @@ def after(outer: Sequence[int], inner: Sequence[int]) -> Xor:
 def inverse(xor: Xor) -> Xor | None:
     """The map that undoes `xor`, or None if it loses information."""
     images = square(xor)
-    span = Span()
-    if any(span.add(image, 1 << bit) is not None for bit, image in enumerate(images)):
+    space = Subspace(images)
+    if len(space) < len(images):
         return None
-    return trim([span.reduce(1 << bit)[1] for bit in range(len(images))])
+    return trim([space.coordinates(1 << bit) for bit in range(len(images))])
 
 
 def moves(xor: Sequence[int]) -> dict[int, int]:
     """For each distance, the mask of the bits that are XORed into the bit that far below. A swizzle has one."""
-    masks: dict[int, int] = {}
-    for source, image in enumerate(xor):
-        for target in set_bits(image ^ (1 << source)):
-            masks[source - target] = masks.get(source - target, 0) | 1 << source
-    return masks
-
-
-def set_bits(value: int) -> list[int]:
-    """The positions of the ones of a non-negative value, from the highest down."""
-    found = []
-    while value:
-        found.append(value.bit_length() - 1)
-        value ^= 1 << found[-1]
-    return found
+    return diagonals(image ^ (1 << bit) for bit, image in enumerate(xor))
 
 
 def is_power_of_two(value: int) -> bool:
@@ -111,24 +99,6 @@ def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
-class Span:
-    """Gaussian elimination. Each vector carries a tag, and tags are XORed whenever their vectors are."""
-
-    __slots__ = ("rows",)
-
-    def __init__(self) -> None:
-        self.rows: dict[int, tuple[int, int]] = {}  # (vector, tag), by the vector's bit length
-
-    def reduce(self, vector: int, tag: int = 0) -> tuple[int, int]:
-        """What is left of `vector`, which is 0 if it is in the span, and the XOR of the tags that went into it."""
-        while row := self.rows.get(vector.bit_length()):
-            vector, tag = vector ^ row[0], tag ^ row[1]
-        return vector, tag
-
-    def add(self, vector: int, tag: int = 0) -> int | None:
-        """Grows the span and gives None. If `vector` is in it already, gives the tags of a sum that is zero."""
-        vector, tag = self.reduce(vector, tag)
-        if not vector:
-            return tag
-        self.rows[vector.bit_length()] = vector, tag
-        return None
+def floor_log2(value: int) -> int:
+    """The position of the highest one of a positive value."""
+    return value.bit_length() - 1

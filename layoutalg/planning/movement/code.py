@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import WORD_BITS
+from layoutalg.hardware.memory import LANES, WARPS, WORD_BITS
 from layoutalg.hardware.targets import Target
 from layoutalg.ir.instructions import Constant, Instruction
 
@@ -34,8 +34,11 @@ class OverBudget(Exception):
 class Code:
     """The instructions for one operation, which moves atoms of `atom_bits`."""
 
-    def __init__(self, target: Target, atom_bits: int, scratch_budget: int, next_register: int) -> None:
+    def __init__(
+        self, target: Target, atom_bits: int, scratch_budget: int, next_register: int, warps: int = WARPS
+    ) -> None:
         self.target = target
+        self.warps, self.threads = warps, warps * LANES
         self.atom_bits = atom_bits
         self.per_word = WORD_BITS // atom_bits
         self.scratch_budget = scratch_budget
@@ -84,7 +87,7 @@ class Code:
 
     def trial(self) -> Code:
         """An empty continuation, to be adopted or dropped."""
-        trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register)
+        trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register, self.warps)
         trial._constants, trial._ceiling = dict(self._constants), self._ceiling - self.cost
         trial.patterns, trial.scratch_bytes = self.patterns, self.scratch_bytes
         return trial

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutalg.algebra.f2 import Subspace, independent
 from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware import banks, costs
 from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, THREADS, VECTOR_BYTES
 from layoutalg.hardware.transfers import MATRIX_SHAPES
 from layoutalg.planning.movement.code import Code, Ints
 from layoutalg.planning.movement.division import matrix_atoms
-from layoutalg.planning.movement.spans import Span, independent
 
 _LANE_BITS = LANES.bit_length() - 1
 _ANY_SLOT = -1
@@ -34,7 +34,7 @@ class Design(NamedTuple):
 
 class _Side(NamedTuple):
     threads: list[int]  # the vector of each thread-id bit; 0 if it is replicated or constant
-    slots: Span
+    slots: Subspace
 
 
 class _Form(NamedTuple):
@@ -57,7 +57,7 @@ def design(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints, budge
     search = _Search(code, write, read, budget.bit_length() - 1)
     basis = search.best()
     shared = len(list(takewhile(lambda vector: vector in write.slots and vector in read.slots, reversed(basis))))
-    space = Span(basis)
+    space = Subspace(basis)
     width = int(vectors[-1]).bit_length()
     for bit in range(width):
         space.add(1 << bit)
@@ -85,7 +85,7 @@ def _side(vectors: Ints, atoms: Ints) -> _Side | None:
     slots = table[0] if full else table[held.argmax(axis=0), np.arange(atoms.shape[1])]
     if ((table != slots) & held).any():
         return None
-    return _Side(threads, Span(independent((slots ^ slots[0]).tolist())))
+    return _Side(threads, Subspace(independent((slots ^ slots[0]).tolist())))
 
 
 class _Search:
@@ -96,7 +96,7 @@ class _Search:
         )
         everything = [vector for side in self.sides for vector in (*side.threads, *side.slots.basis)]
         self.vectors = list(dict.fromkeys(vector for vector in everything if vector))
-        self.rank = len(Span(self.vectors))
+        self.rank = len(Subspace(self.vectors))
 
     def best(self) -> list[int]:
         """Best first: a pair of forms is bounded by its accesses, and then each of its rows by its estimate."""
@@ -105,7 +105,7 @@ class _Search:
             (sum(map(self._accessing, self.sides, forms)), number, 0, []) for number, forms in enumerate(pairs)
         ]
         heapq.heapify(queue)
-        best: tuple[float, list[int]] = float("inf"), Span(self.vectors).basis
+        best: tuple[float, list[int]] = float("inf"), Subspace(self.vectors).basis
         while queue and queue[0][0] < best[0]:
             _, number, choice, row = heapq.heappop(queue)
             forms = pairs[number]
@@ -145,7 +145,7 @@ class _Search:
                 yield row
 
     def _row(self, forms: tuple[_Form, ...], favoured: int) -> list[int] | None:
-        used = Span({vector for form in forms for vector in form.row if vector != _ANY_SLOT})
+        used = Subspace({vector for form in forms for vector in form.row if vector != _ANY_SLOT})
         row = []
         for bit in range(max(len(form.row) for form in forms)):
             demands = [
@@ -171,7 +171,7 @@ class _Search:
         """The cost of both sides; without the `basis`, as if all fitted in one round."""
         total = 0.0
         rounds = 1 if basis is None else 1 << max(len(basis) - self.window_bits, 0)
-        inside = Span(basis[: self.window_bits]) if basis and rounds > 1 else None
+        inside = Subspace(basis[: self.window_bits]) if basis and rounds > 1 else None
         for which, (side, form) in enumerate(zip(self.sides, forms, strict=True)):
             slots = [vector for vector in side.slots.basis if inside is None or vector in inside]
             own = [vector for vector, wanted in zip(row, form.row, strict=False) if wanted == _ANY_SLOT]
@@ -195,7 +195,7 @@ class _Search:
 
     def _complete(self, forms: tuple[_Form, ...], row: list[int]) -> list[int] | None:
         """`row`, then the rest of the bank bits, then a space that meets neither phase; None if that misaligns."""
-        low = Span(row)
+        low = Subspace(row)
         for vector in (*forms[0].phase, *forms[1].phase, *self.vectors):
             if len(low) < self.word_bits:
                 low.add(vector)
@@ -203,7 +203,7 @@ class _Search:
         for side, form in zip(self.sides, forms, strict=True):
             spare = [vector for vector in side.slots.basis if vector not in row[: len(form.row)]]
             own = low.basis[: max(len(form.row), self.word_bits)]
-            phases.append(Span((*own, *spare[: form.row_slots], *form.phase)))
+            phases.append(Subspace((*own, *spare[: form.row_slots], *form.phase)))
         longer = len(forms[1].row) > len(forms[0].row)
         first, second = phases[longer], phases[not longer]
         size = min(self.bank_bits, self.rank)
@@ -211,15 +211,15 @@ class _Search:
             for vector in (*other.basis, *self.vectors):
                 if len(span) < size:
                     span.add(vector)
-        both = Span(first.basis)
+        both = Subspace(first.basis)
         only_second = [vector for vector in second.basis if both.add(vector)]
-        probe = Span(second.basis)
+        probe = Subspace(second.basis)
         only_first = [vector for vector in reversed(first.basis) if probe.add(vector)][::-1]
         # A vector of the row may be flipped only by a register of the side that moves whole rows.
         only_second.sort(key=lambda vector: vector not in self.sides[longer].slots)
         segments = [a ^ b for a, b in zip(only_first, only_second, strict=True)]
         segments += [vector for vector in sorted(self.vectors, key=self._window_order(forms, row)) if both.add(vector)]
-        space = Span((*first.basis, *segments))
+        space = Subspace((*first.basis, *segments))
         return space.basis if all(self._aligned(space, s, f) for s, f in zip(self.sides, forms, strict=True)) else None
 
     def _window_order(self, forms: tuple[_Form, ...], row: list[int]) -> Callable[[int], tuple[int, ...]]:
@@ -237,7 +237,7 @@ class _Search:
             vector not in grouped,
         )
 
-    def _aligned(self, space: Span, side: _Side, form: _Form) -> bool:
+    def _aligned(self, space: Subspace, side: _Side, form: _Form) -> bool:
         mask = (1 << len(form.row)) - 1
         if form.matrix:
             lanes = sum(1 << bit for bit, vector in enumerate(form.row) if vector != _ANY_SLOT)

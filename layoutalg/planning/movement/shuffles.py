@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutalg.algebra.f2 import Subspace
 from layoutalg.hardware import costs
 from layoutalg.hardware.memory import LANES, THREADS
 from layoutalg.hardware.transfers import MATRIX_SHAPES
@@ -16,7 +17,6 @@ from layoutalg.ir.instructions import MoveMatrix, Shuffle
 from layoutalg.planning.movement.arrange import arrange, arranging_cost
 from layoutalg.planning.movement.code import NOTHING, Code, Held, Ints
 from layoutalg.planning.movement.formulas import formula
-from layoutalg.planning.movement.spans import Span
 
 _THREAD = np.arange(THREADS)[:, None]
 
@@ -123,7 +123,7 @@ def _partners(found: Found, atoms: Ints) -> Iterator[Ints]:
         partner = found.thread[:, complete[0]]
         bits = [1 << at for at in range(LANES.bit_length() - 1)]
         steps = {bit: int(partner[bit] ^ partner[0]) for bit in bits}
-        reached, seen = Span(steps.values()), Span()
+        reached, seen = Subspace(steps.values()), Subspace()
         unused = np.unique(found.thread[0, complete] ^ partner[0]).tolist()
         # A lane bit that does not change the first source must pick among the lanes that the other positions use.
         idle = [bit for bit in bits if not seen.add(steps[bit]) and (atoms[bit] != atoms[0]).any()]
