@@ -1,15 +1,18 @@
-"""The one seam through which a value reaches code in a layer above its own.
+"""The one seam through which a value reaches code that lies above its own class.
 
 Some features have to be methods, although they are built on the class that has them: a notebook asks a layout for its
-picture, and `viz` draws layouts. Such a method calls a function here, which imports the upper layer when it is
+picture, and `viz` draws layouts. Such a method calls a function here, which imports the upper module when it is
 called. No other module imports upwards, and this one imports nothing until then, so any module may import it.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from layoutalg.algebra.layout import Layout, Shape
     from layoutalg.ir.plan import Plan
 
 
@@ -20,7 +23,7 @@ def svg(value: object) -> str:
     return drawing.svg(value)
 
 
-def foreign_layout(layout: object) -> object:
+def foreign_layout(layout: object) -> Any:
     """Our form of another tool's layout."""
     from layoutalg.interop import mosaic
 
@@ -32,3 +35,33 @@ def restore_plan(text: str | bytes) -> Plan:
     from layoutalg.planning import planner
 
     return planner.restore(text)
+
+
+def read_cute(text: str) -> Layout:
+    from layoutalg.algebra.cute_reader import read
+
+    return read(text)
+
+
+def write_cute(layout: Layout) -> str:
+    from layoutalg.algebra.cute_writer import write
+
+    return write(layout)
+
+
+def from_table(table: object, shape: Shape | None, outputs: Sequence[str], swizzled: bool) -> Layout:
+    from layoutalg.algebra import recovery
+
+    return recovery.from_table(table, shape, outputs, swizzled)
+
+
+def from_function(function: Callable[..., Any], shape: Shape, outputs: Sequence[str], swizzled: bool) -> Layout:
+    from layoutalg.algebra import recovery
+
+    return recovery.from_function(function, shape, outputs, swizzled)
+
+
+def same_values(a: Layout, b: Layout) -> bool:
+    from layoutalg.algebra import comparison
+
+    return comparison.same_values(a, b)

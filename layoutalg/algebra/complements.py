@@ -23,7 +23,7 @@ def complement(a: Layout, size: int = 1, *, gaps: bool = False) -> Layout:
     gaps = gaps is not False and flag(gaps, "gaps")
     least, digits = a.offset, sum(a.digits, ())
     if a.xor:
-        from layoutalg.algebra.listing import listing
+        from layoutalg.algebra.listing import listing  # noqa: PLC0415 - start-up time
 
         least, digits = listing(a)
     steps = []

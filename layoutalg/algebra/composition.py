@@ -1,9 +1,10 @@
-"""`compose` and `coalesce`, with the common case of composition: digits that divide each other and never carry."""
+"""`compose` and `coalesce`."""
 
 from __future__ import annotations
 
-from layoutalg.algebra.digits import Digits, merge
-from layoutalg.algebra.layout import OFFSET, Layout, Tiler, require_layout, trusted
+from layoutalg.algebra.digits import merge
+from layoutalg.algebra.layout import Layout, Tiler, is_sequence, require_layout, trusted, with_inputs
+from layoutalg.algebra.substitution import digits_of_packed, substitute
 from layoutalg.diagnostics.arguments import flag
 
 
@@ -23,14 +24,17 @@ def compose(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
     if extend is not False:
         extend = flag(extend, "extend")
     if not isinstance(b, Layout):
-        from layoutalg.algebra.products import compose_with_tiler
+        from layoutalg.algebra import tilers  # noqa: PLC0415 - start-up time
 
-        return compose_with_tiler(a, b, extend)
+        if is_sequence(b):
+            result = compose(*tilers.by_mode(a, tilers.indices_by_mode(a, b, extend)))
+            return with_inputs(result, result.digits, a.inputs)
+        b = tilers.as_tile(b)
     if not b.xor:
         outer = digits_of_packed(a, b)
         if outer is not None and (result := substitute(a, outer, b)) is not None:
             return result
-    from layoutalg.algebra.composition_general import compose_general
+    from layoutalg.algebra.composition_general import compose_general  # noqa: PLC0415 - start-up time
 
     return compose_general(a, b, extend)
 
@@ -47,57 +51,3 @@ def coalesce(a: Layout, *, by_mode: bool = False) -> Layout:
     if by_mode is not False and flag(by_mode, "by_mode"):
         return trusted(a.inputs, tuple(map(merge, a.digits)), a.outputs, a.radices, a.offset, a.xor)
     return trusted(("d0",), (merge(sum(a.digits, ())),), a.outputs, a.radices, a.offset, a.xor)
-
-
-def digits_of_packed(a: Layout, b: Layout) -> Digits | None:
-    """a's merged digits, over b's packed value. None unless b's radices are the extents of the inputs they feed."""
-    if b.outputs == a.inputs:
-        if b.radices != a.shape[1:]:
-            return None
-        return merge(sum(a.digits[::-1], ()))
-    return merge(sum(a.digits, ())) if b.outputs == OFFSET else None
-
-
-def substitute(a: Layout, outer: Digits, b: Layout) -> Layout | None:
-    """`a` after an unswizzled `b`, if each digit of `b` falls into whole pieces of the digits of `outer`.
-
-    Each piece then moves one outer digit. If together they cannot push any outer digit past its extent, nothing
-    carries and every value is a point of `a`, so the pieces' values simply add.
-    """
-    room = [extent - 1 for extent, _ in outer]
-    offset, start = a.offset, b.offset
-    if start:
-        for at, (extent, stride) in enumerate(outer):
-            start, digit = divmod(start, extent)
-            room[at] -= digit
-            offset += digit * stride
-        if start:
-            return None
-    result = []
-    for digits in b.digits:
-        pieces = []
-        for count, step in digits:
-            if count == 1 or not step:
-                pieces.append((count, 0))
-                continue
-            at = -1
-            for extent, stride in outer:
-                at += 1
-                if step % extent == 0:
-                    step //= extent
-                    continue
-                reach = (count - 1) * step
-                if 0 < reach <= room[at]:
-                    room[at] -= reach
-                    pieces.append((count, step * stride))
-                    break
-                piece = extent // step
-                if step < 0 or extent % step or count % piece or room[at] < extent - step:
-                    return None
-                room[at] -= extent - step
-                pieces.append((piece, step * stride))
-                count, step = count // piece, 1
-            else:
-                return None
-        result.append(tuple(pieces))
-    return trusted(b.inputs, tuple(result), a.outputs, a.radices, offset, a.xor)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
-from layoutalg.algebra.composition import substitute
 from layoutalg.algebra.digits import Digits, bounds, evaluate, grow, merge, places_of, refine, restrict, split
 from layoutalg.algebra.f2 import set_bits
 from layoutalg.algebra.fitting import Function, evaluator, fit, require_enumerable, strided
@@ -21,6 +20,7 @@ from layoutalg.algebra.layout import (
     with_outputs,
 )
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix, tidy
+from layoutalg.algebra.substitution import substitute
 from layoutalg.algebra.xor import Xor, after, is_power_of_two, scramble, trim, width, written
 from layoutalg.diagnostics.rules.algebra import AXES, OUT_OF_DOMAIN
 

@@ -31,7 +31,7 @@ def right_inverse(a: Layout, *, coordinates: bool = False) -> Layout:
                 break
         else:
             return _flat_layout(digits)
-    from layoutalg.algebra.inverses_general import invert
+    from layoutalg.algebra.inverses_general import invert  # noqa: PLC0415 - start-up time
 
     return invert(a, bool(coordinates), left=False)
 
@@ -47,7 +47,7 @@ def left_inverse(a: Layout, *, coordinates: bool = False) -> Layout:
     """
     if _is_plain(a, coordinates) and (digits := nested_digits(_sorted_steps(a))) is not None:
         return _flat_layout(digits)
-    from layoutalg.algebra.inverses_general import invert
+    from layoutalg.algebra.inverses_general import invert  # noqa: PLC0415 - start-up time
 
     return invert(a, bool(coordinates), left=True)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from layoutalg.algebra.composition import compose
 from layoutalg.algebra.composition_general import pointwise, repack
@@ -12,12 +12,14 @@ from layoutalg.algebra.digits import Digit, Digits, evaluate, grow, merge, place
 from layoutalg.algebra.f2 import Subspace
 from layoutalg.algebra.fitting import MAX_ENUMERATION, Function, evaluator, fit, probes
 from layoutalg.algebra.image import collision
-from layoutalg.algebra.inverses import Step
 from layoutalg.algebra.layout import OFFSET, Layout, as_modes, output_places, point_at, trusted, unpack, with_inputs
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix
 from layoutalg.algebra.xor import inverse, is_power_of_two, next_power_of_two, written
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.algebra import NO_INVERSE, NOT_INJECTIVE
+
+if TYPE_CHECKING:
+    from layoutalg.algebra.inverses import Step
 
 
 class Target(NamedTuple):

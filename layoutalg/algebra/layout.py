@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
+    class Value(int, tuple[int, ...]):  # type: ignore[misc]
+        """What a call gives, to a type checker: an int or a tuple, as the layout has one output or several.
+
+        A plain union would make every caller narrow it. `Value | Any` serves as either, and as nothing else.
+        """
+
+
 OFFSET = ("offset",)
 MAX_VALUES = 1 << 22
 _MODE_NAMES = tuple(f"d{at}" for at in range(16))
@@ -95,9 +102,7 @@ class Layout(_Parts):
         >>> Layout.from_cute("(4,(2,3)):(1,(4,8))")
         Layout({'d0': [(4, 1)], 'd1': [(2, 4), (3, 8)]})
         """
-        from layoutalg.algebra.cute_reader import read
-
-        return read(text)
+        return _late.read_cute(text)
 
     def to_cute(self) -> str:
         """CuTe text that reads back with the same shape and values. It holds no names, and a swizzle is on elements.
@@ -105,9 +110,7 @@ class Layout(_Parts):
         >>> Layout.from_cute("Sw<3,4,3> o smem_ptr[16b](unset) o (_8,_64):(_64,_1)").to_cute()
         'Sw<3,3,3> o (8,64):(64,1)'
         """
-        from layoutalg.algebra.cute_writer import write
-
-        return write(self)
+        return _late.write_cute(self)
 
     @staticmethod
     def from_table(
@@ -122,9 +125,7 @@ class Layout(_Parts):
         >>> Layout.from_table([[0, 1], [3, 2]]).to_cute()
         'Sw<1,0,1> o (2,2):(2,1)'
         """
-        from layoutalg.algebra.recovery import from_table
-
-        return from_table(table, shape, outputs, swizzled)
+        return _late.from_table(table, shape, outputs, swizzled)
 
     @staticmethod
     def from_function(
@@ -135,9 +136,7 @@ class Layout(_Parts):
         >>> Layout.from_function(lambda i, j: i // 2 * 12 + i % 2 + 2 * j, (4, 6)).to_cute()
         '((2,2),6):((1,12),2)'
         """
-        from layoutalg.algebra.recovery import from_function
-
-        return from_function(function, shape, outputs, swizzled)
+        return _late.from_function(function, shape, outputs, swizzled)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -157,7 +156,7 @@ class Layout(_Parts):
                 size *= extent
         return size
 
-    def __call__(self, /, *coords: Point, **named: int) -> Any:
+    def __call__(self, /, *coords: Point, **named: int) -> Value | Any:
         """The value at a flat index (first input fastest), or at one coordinate for each input, in order or by name.
 
         It is an int if there is one output, and a tuple if there are several. The coordinates can be one tuple too.
@@ -200,13 +199,13 @@ class Layout(_Parts):
         >>> Layout({"i": [(2, 3), (2, 1)]}).table().tolist()
         [0, 3, 1, 4]
         """
-        from layoutalg.algebra import tables
+        from layoutalg.algebra import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.table(self)
 
     def grid(self) -> NDArray[np.int64]:
         """The packed values as an array of the layout's shape: `a.grid()[i, j] == a.packed(i, j)`."""
-        from layoutalg.algebra import tables
+        from layoutalg.algebra import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.grid(self)
 
@@ -235,9 +234,7 @@ class Layout(_Parts):
                 return False
         if self.shape != other.shape or hash(self) != hash(other):
             return False
-        from layoutalg.algebra.comparison import same_values
-
-        return same_values(self, other)
+        return _late.same_values(self, other)
 
     def __hash__(self) -> int:
         found = self._hash

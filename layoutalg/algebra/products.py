@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import zip_longest
 from math import gcd
-from typing import Any
 
 from layoutalg.algebra.complements import complement
 from layoutalg.algebra.composition import compose
-from layoutalg.algebra.digits import Digits, extent_of, grow
+from layoutalg.algebra.digits import Digits
 from layoutalg.algebra.fitting import Function, fit
 from layoutalg.algebra.image import packed_bounds
 from layoutalg.algebra.layout import (
@@ -23,10 +22,10 @@ from layoutalg.algebra.layout import (
     with_inputs,
 )
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix
+from layoutalg.algebra.tilers import as_tile, by_mode, tiles_by_mode
 from layoutalg.algebra.xor import width
-from layoutalg.diagnostics.arguments import flag, integer
-from layoutalg.diagnostics.rules.algebra import AXES, OUT_OF_DOMAIN
-from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.diagnostics.arguments import flag
+from layoutalg.diagnostics.rules.algebra import OUT_OF_DOMAIN
 
 Halves = tuple[Layout, tuple[Digits, ...], tuple[Digits, ...]]  # the result, its inner modes and its outer modes
 
@@ -114,34 +113,6 @@ def raked_product(a: Layout, b: Layout) -> Layout:
     return _paired(a, result, copies, own)
 
 
-def compose_with_tiler(a: Layout, b: Tiler, extend: bool) -> Layout:
-    """`compose`, where `b` is an integer or a tile for each input."""
-    if not is_sequence(b):
-        return compose(a, _tile(b), extend=extend)
-    tiles = [tile or _tile(extent) for tile, extent in zip(_tiles_by_mode(a, b), a.shape, strict=True)]
-    for name, tile, extent in zip(a.inputs, tiles, a.shape, strict=True):
-        low, high = packed_bounds(tile)
-        if low < 0 or (high >= extent and not extend):
-            raise OUT_OF_DOMAIN.error(f"b reaches {low if low < 0 else high}, but input {name!r} has extent {extent}")
-    result = _compose_by_mode(a, [with_inputs(tile, (flat_digits(tile),)) for tile in tiles])
-    return with_inputs(result, result.digits, a.inputs)
-
-
-def _compose_by_mode(a: Layout, indices: list[Layout]) -> Layout:
-    """`a` with each input fed by one of `indices`, over all their inputs. One composition lets a swizzle see all."""
-    axes: list[Digits] = []
-    modes: list[Digits] = []
-    offset, place = 0, 1
-    for name, digits, index in zip(a.inputs, a.digits, indices, strict=True):
-        if index.xor:
-            raise BAD_ARGUMENT.error(f"the tile of input {name!r} is swizzled; only a whole layout's tile can be")
-        axes.append(grow(digits, packed_bounds(index)[1] + 1))
-        modes += [tuple((count, step * place) for count, step in mode) for mode in index.digits]
-        offset += index.offset * place
-        place *= extent_of(axes[-1])
-    return compose(with_inputs(a, tuple(axes)), trusted(mode_names(len(modes)), tuple(modes), offset=offset))
-
-
 def _logical(a: Layout, b: Tiler, halves: Halves) -> Layout:
     return _paired(a, *halves) if is_sequence(b) else _zipped(halves)
 
@@ -169,8 +140,8 @@ def _divide(a: Layout, b: Tiler, extend: bool) -> Halves:
     require_layout(a, "a")
     extend = flag(extend, "extend")
     if is_sequence(b):
-        return _divide_by_mode(a, [tile or _POINT for tile in _tiles_by_mode(a, b)], extend)
-    tile = _tile(b)
+        return _divide_by_mode(a, [tile or _POINT for tile in tiles_by_mode(a, b)], extend)
+    tile = as_tile(b)
     return _halves(compose(a, _tiles_of(tile, a.size, "a", extend), extend=extend), len(tile.inputs))
 
 
@@ -178,7 +149,7 @@ def _divide_by_mode(a: Layout, tiles: list[Layout], extend: bool) -> Halves:
     indices = []
     for name, extent, tile in zip(a.inputs, a.shape, tiles, strict=True):
         indices.append(_zipped(_halves(_tiles_of(tile, extent, f"input {name!r}", extend), len(tile.inputs))))
-    result = _compose_by_mode(a, indices)
+    result = compose(*by_mode(a, indices))
     return result, result.digits[::2], result.digits[1::2]
 
 
@@ -196,9 +167,9 @@ def _tiles_of(tile: Layout, size: int, what: str, extend: bool) -> Layout:
 def _multiply(a: Layout, b: Tiler) -> Halves:
     require_layout(a, "a")
     if not is_sequence(b):
-        return _halves(_add(a, _shifts(a, _tile(b))), len(a.inputs))
+        return _halves(_add(a, _shifts(a, as_tile(b))), len(a.inputs))
     result = a
-    for digits, tile in zip(a.digits, tiles := _tiles_by_mode(a, b), strict=True):
+    for digits, tile in zip(a.digits, tiles := tiles_by_mode(a, b), strict=True):
         shifts = _shifts(with_inputs(a, (digits,)), tile) if tile else _POINT
         result = _add(result, with_inputs(shifts, (flat_digits(shifts),)))
     result, own, copies = _halves(result, len(a.inputs))
@@ -228,19 +199,3 @@ def _add(a: Layout, b: Layout) -> Layout:
     size = a.size
     function = Function(names, shape, a.outputs, a.radices, lambda i: a.packed(i % size) + b.packed(i // size))
     return fit(function, "the sum of a swizzled layout and its shifts", (a.xor, b.xor))
-
-
-def _tile(b: Any) -> Layout:
-    if hasattr(b, "__index__") or isinstance(b, float):
-        return trusted(("d0",), (((integer(b, "a tile that is not a Layout", 1), 1),),))
-    require_layout(b, "b, or each entry of it that is not an integer,")
-    if b.radices:
-        raise AXES.error(f"a tile has one output, not {b.outputs}")
-    return trusted(b.inputs, b.digits, offset=b.offset, xor=b.xor)
-
-
-def _tiles_by_mode(a: Layout, b: Any) -> list[Layout | None]:
-    tiles = list(b)
-    if len(tiles) > len(a.inputs):
-        raise AXES.error(f"there are {len(tiles)} tiles for the {len(a.inputs)} inputs {a.inputs}")
-    return [None if tile is None else _tile(tile) for tile in tiles] + [None] * (len(a.inputs) - len(tiles))

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.algebra.digits import Digits, bounds, merge
-from layoutalg.algebra.layout import Layout, flat_digits
+from layoutalg.algebra.digits import Digits, bounds, evaluate, merge
 from layoutalg.algebra.xor import moves, width
 from layoutalg.diagnostics.rules.algebra import TOO_LARGE
+
+if TYPE_CHECKING:
+    from layoutalg.algebra.boxes import Box
+    from layoutalg.algebra.layout import Layout
 
 Table = NDArray[np.int64]
 
@@ -47,12 +51,21 @@ def grid(layout: Layout) -> Table:
 def packed_table(layout: Layout) -> Table:
     """The packed values in flat-index order."""
     _require_tabulable(layout)
-    return scramble_all(_fill(np.empty(layout.size, np.int64), layout.offset, flat_digits(layout)), layout.xor)
+    return scramble_all(_fill(np.empty(layout.size, np.int64), layout.offset, sum(layout.digits, ())), layout.xor)
+
+
+def box_grid(layout: Layout, box: Box) -> Table:
+    """`boxes.box_values` as an array, with one axis for each window."""
+    total = np.array(layout.offset, np.int64)
+    for axis, start, size, *_ in box:
+        indices: Any = np.arange(start, start + size)
+        total = np.add.outer(total, np.broadcast_to(evaluate(layout.digits[axis], indices), size))
+    return scramble_all(total, layout.xor)
 
 
 def _digits_by_output(layout: Layout) -> list[tuple[int, Digits]] | None:
     """Each output's own offset and digits, if nothing is swizzled and no output carries into another."""
-    digits, offset = flat_digits(layout), layout.offset
+    digits, offset = sum(layout.digits, ()), layout.offset
     columns = []
     for radix in reversed(layout.radices):
         own = tuple([(extent, stride % radix) for extent, stride in digits])
@@ -106,7 +119,7 @@ def scramble_all(values: Table, xor: Sequence[int]) -> Table:
 def _require_tabulable(layout: Layout) -> None:
     if layout.size > MAX_TABLE:
         raise TOO_LARGE.error(f"a table holds at most {MAX_TABLE} points, and this layout has {layout.size}")
-    low, high = bounds(flat_digits(layout), layout.offset)
+    low, high = bounds(sum(layout.digits, ()), layout.offset)
     bits = max(max(-low, high, *layout.radices).bit_length(), width(layout.xor))
     if bits > VALUE_BITS:
         raise TOO_LARGE.error(f"a table holds values of at most {VALUE_BITS} bits, and this layout needs {bits}")

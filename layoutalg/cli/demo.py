@@ -196,8 +196,8 @@ def _with_progress(corners: Iterable[_Corner], count: int) -> Iterator[_Corner]:
     if count == 1:
         yield from corners
     elif sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
+        from rich.console import Console  # noqa: PLC0415 - start-up time
+        from rich.progress import MofNCompleteColumn, Progress  # noqa: PLC0415 - start-up time
 
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*columns, console=Console(stderr=True), transient=True) as progress:

@@ -6,6 +6,7 @@ The text is what `repr` prints, or a few assignments that build up to it. Its va
 from __future__ import annotations
 
 import ast
+import inspect
 import operator
 import re
 import textwrap
@@ -256,8 +257,6 @@ def _arithmetic(node: ast.BinOp, left: Any, right: Any) -> int:
 
 
 def _misuse(name: str, function: Callable[..., Any], options: dict[str, Any], error: TypeError) -> str:
-    import inspect
-
     parameters = inspect.signature(function).parameters
     fault = re.sub(r"^[\w.<>]+\(\) ", "", str(error)) + "."
     if "unexpected keyword" in fault and (unknown := [option for option in options if option not in parameters]):

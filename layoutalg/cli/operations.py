@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -115,8 +116,6 @@ def plan(operation: str | None, target: str, scratch_bytes: int | None, as_json:
     op, options = _read(operation, target, scratch_bytes)
     planned = la.plan(op, **options)
     if as_json:
-        import json
-
         costs = {name: getattr(planned, name) for name in ("cost", "scratch_bytes", "tmem_columns", "bank_conflicts")}
         whole = {"counts": planned.counts(), "plan": json.loads(planned.to_json())}
         output.say_json(output.report_data(planned.report) | costs | whole)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import sys
@@ -42,8 +43,6 @@ def say(*parts: str | Styled, err: bool = False) -> None:
 
 
 def say_json(data: dict[str, Any]) -> None:
-    import json
-
     click.echo(json.dumps(data, indent=2, allow_nan=False))
 
 

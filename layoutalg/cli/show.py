@@ -13,7 +13,8 @@ from layoutalg.cli import files, output
 from layoutalg.cli.expressions import evaluate, tidy
 from layoutalg.diagnostics.rules.cli import USAGE
 from layoutalg.ir.operations import Kernel, Operation
-from layoutalg.viz.model import Bars, Grid, Picture
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import Bars, Grid
 
 _NAME = re.compile(r"[A-Za-z][\w. -]*")
 _CUTE = re.compile(r"\(|_?\d|[\w:]+\s*<|smem_ptr")

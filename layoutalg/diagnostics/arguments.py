@@ -97,7 +97,7 @@ def fold(name: str) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """`"; did you mean ...?"`, or nothing where no known name is close."""
-    import difflib  # slow to import, and needed only after a mistake
+    import difflib  # noqa: PLC0415 - start-up time
 
     folded = {fold(candidate): candidate for candidate in known}
     close = difflib.get_close_matches(fold(name), folded, n=1)

@@ -8,14 +8,14 @@ from functools import partial
 from math import prod
 
 from layoutalg.algebra.digits import Digit, Digits, extent_of, merge, split
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.registers import JAX_INEXPRESSIBLE
 from layoutalg.hardware.memory import LANES, TMEM_AXES, TMEM_LANE_STRIDE, TMEM_LANES, TMEM_RADICES, WARPS, WORD_BITS
 from layoutalg.tiles.named_layouts import layout_names, named
-from layoutalg.tiles.recovery import as_tiled, shape_of
-from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled
-from layoutalg.tiles.tile import Tile, axis_names, local_spans
+from layoutalg.tiles.recovery import shape_of
+from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled, as_tiled
+from layoutalg.tiles.tile import Tile, local_shape
 from layoutalg.tiles.tiling import Shape, row_major_strides
 from layoutalg.tiles.tmem import TmemTile
 from layoutalg.tiles.tmem_tiled import FOLDED_SCALES, SCALES, SPARSE_METADATA, TmemTiled, in_tmem
@@ -30,7 +30,7 @@ def describe_tile(tile: Tile, vec_size: int | None) -> Described:
         raise JAX_INEXPRESSIBLE.error(
             f"JAX has no layout object for {tile.memory} memory; it describes a reference by strides and transforms"
         )
-    shape = tuple(span.size for span in local_spans(tile))
+    shape = local_shape(tile)
     given = tile.recipe.arguments.get("layout")
     if tile.memory == "tmem" and tile.recipe.spelling.endswith("metadata_tile"):
         return _metadata(tile, shape)
@@ -58,7 +58,7 @@ def describe_layout(layout: Layout, vec_size: int | None) -> Described:
             "nor a TMEM tile's, to lane, column and bit"
         )
     digits = tuple(layout.digits[layout.inputs.index(name)] for name in INPUTS)
-    outputs = axis_names(len(layout.outputs))
+    outputs = mode_names(len(layout.outputs))
     held = _unscrambled(trusted(INPUTS, digits, outputs, layout.radices, layout.offset, layout.xor))
     if held.offset:
         raise JAX_INEXPRESSIBLE.error(f"slot 0 of thread 0 holds element {held.offset}; in JAX it is always element 0")
@@ -167,7 +167,7 @@ def _by_lane(layout: Layout, shape: Shape) -> tuple[Layout, int]:
         raise JAX_INEXPRESSIBLE.error(
             "a lane has gaps or overlaps; JAX fills columns in turn, one element each or full"
         )
-    return trusted(INPUTS, (slots, *threads), axis_names(2), shape[1:]), WORD_BITS // spacing
+    return trusted(INPUTS, (slots, *threads), mode_names(2), shape[1:]), WORD_BITS // spacing
 
 
 def _gapless(steps: list[tuple[int, int, int]], unit: int) -> Digits | None:

@@ -91,8 +91,8 @@ def _from_pallas(obj: Any) -> Any:
 
 
 def _build(ours: RegisterLayout | Tiling | Replicated | Unreduced, shape: Shape | None) -> Any:
-    import jax
-    import jax.experimental.mosaic.gpu as mgpu
+    import jax  # noqa: PLC0415 - loads JAX
+    import jax.experimental.mosaic.gpu as mgpu  # noqa: PLC0415 - loads JAX
 
     parts = mgpu.fragmented_array  # the package does not export the parts that a TiledLayout is made of
     if isinstance(ours, Tiling):

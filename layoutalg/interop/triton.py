@@ -40,7 +40,7 @@ class TritonBases(NamedTuple):
                 f"Triton holds extents up to {_MAX_EXTENT} and {_MAX_MATRIX_BITS} bits on each side, but this has an "
                 f"extent of {widest}, {bits_in} input bits and {bits_out} output bits"
             )
-        from triton.tools import LinearLayout
+        from triton.tools import LinearLayout  # noqa: PLC0415 - optional
 
         return LinearLayout.from_bases(*self)
 

@@ -2,65 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Iterator
 from math import prod
 
-from layoutalg.algebra.digits import bounds, evaluate, restrict, sums
-from layoutalg.algebra.xor import scramble
-from layoutalg.hardware.memory import LANES, THREADS, TMEM_LANE_STRIDE, WARPS
-from layoutalg.tiles import Tile
-from layoutalg.tiles.tile import local_spans
-from layoutalg.tiles.views import Span
+from layoutalg.algebra.boxes import box_spread, box_values
+from layoutalg.algebra.layout import unpack
+from layoutalg.hardware.memory import LANES, TMEM_LANE_STRIDE, WARPS
+from layoutalg.tiles import Fragment, Tile
+from layoutalg.tiles.tile import local_shape, local_spans, numbering
 
 
-def places(tile: Tile, spans: Sequence[Span] | None = None) -> Iterator[list[int]]:
+def places(tile: Tile) -> Iterator[list[int]]:
     """For each copy of a memory tile, the layout's value at each element of the view, in row-major order."""
-    layout = tile.storage.layout
-    values = [layout.offset]
-    for span in spans or local_spans(tile):
-        steps = [evaluate(layout.digits[span.axis], at) for at in range(span.start, span.start + span.size)]
-        values = [value + step for value in values for step in steps]
-    for shift in sums(sum(layout.digits[len(tile.shape) :], ())):
-        yield [scramble(layout.xor, value + shift) for value in values] if layout.xor else [v + shift for v in values]
+    layout, rank = tile.storage.layout, len(tile.shape)
+    if len(layout.inputs) == rank:
+        yield box_values(layout, local_spans(tile))
+    else:
+        yield from (box_values(layout, [(rank, copy, 1), *local_spans(tile)]) for copy in range(layout.shape[rank]))
 
 
 def spread(tile: Tile) -> int:
     """The distance between the least and the greatest of the layout's values in the view."""
-    layout, total = tile.storage.layout, 0
-    if layout.xor:
-        values = next(places(tile))
-        return max(values) - min(values)
-    for span in tile.spans:
-        digits = layout.digits[span.axis]
-        if window := restrict(digits, span.start, span.size):
-            values = list(bounds(window[1]))
-        else:
-            values = [evaluate(digits, at) for at in range(span.start, span.start + span.size)]
-        total += max(values) - min(values)
-    return total
+    return box_spread(tile.storage.layout, local_spans(tile))
 
 
 def holdings(fragment: Tile) -> list[list[int]]:
     """For each thread and slot, the row-major number in the view of the element held, or -1."""
-    layout, spans = fragment.storage.layout, local_spans(fragment)
-    strides = [prod(layout.radices[axis:]) for axis in range(len(spans))]
-    box = product(
-        *(range(s.start * strides[s.axis], (s.start + s.size) * strides[s.axis], strides[s.axis]) for s in spans)
-    )
-    number = {sum(element): at for at, element in enumerate(box)}
-    held = [number.get(element, -1) for element in layout.values()]
-    slots = len(held) // THREADS
+    layout = fragment.storage.layout
+    number = {element: at for at, element in enumerate(box_values(numbering(fragment), local_spans(fragment)))}
+    held, slots = [number.get(element, -1) for element in layout.values()], layout.shape[0]
     return [held[at : at + slots] for at in range(0, len(held), slots)]
 
 
 def elements_by_warp(tile: Tile) -> list[set[int]]:
     """The elements of a fragment or of a TMEM tile that each warp can reach by itself."""
-    if tile.storage.splat:
-        return [set(range(prod(span.size for span in local_spans(tile))))] * WARPS
-    if tile.memory == "registers":
+    if isinstance(tile, Fragment):
+        if tile.storage.splat:
+            return [set(range(prod(local_shape(tile))))] * tile.warps
         threads = holdings(tile)
-        return [set().union(*threads[at : at + LANES]) - {-1} for at in range(0, THREADS, LANES)]
+        return [set().union(*threads[at : at + LANES]) - {-1} for at in range(0, len(threads), LANES)]
     reached: list[set[int]] = [set() for _ in range(WARPS)]
     for copy in places(tile):
         for element, place in enumerate(copy):
@@ -69,8 +49,7 @@ def elements_by_warp(tile: Tile) -> list[set[int]]:
 
 
 def coordinates(tile: Tile, element: int) -> tuple[int, ...]:
-    sizes = [span.size for span in local_spans(tile)]
-    return tuple(element // prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+    return unpack(element, local_shape(tile)[1:])
 
 
 def holds_pairs(fragment: Tile, offsets: list[int]) -> bool:

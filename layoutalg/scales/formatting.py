@@ -108,7 +108,7 @@ def _bits(scales: NDArray[Any], element: DType | None) -> NDArray[np.uint8]:
 
 
 def _format_traced(scales: Any, atom: Atom, whole: tuple[int, int]) -> NDArray[Any]:
-    import jax.numpy as jnp
+    import jax.numpy as jnp  # noqa: PLC0415 - loads JAX
 
     # ue8m0 has no zero to pad with, so its bits are padded.
     missing = [(0, 0)] * (scales.ndim - 2) + [(0, a - b) for a, b in zip(whole, scales.shape[-2:], strict=True)]

@@ -165,7 +165,7 @@ def _check_fits_bytes(fields: NDArray[Any]) -> None:
 
 
 def _format_traced(meta: Any, atom: Atom, pad: Any) -> Any:
-    import jax.numpy as jnp
+    import jax.numpy as jnp  # noqa: PLC0415 - loads JAX
 
     check_integers(meta, "the metadata")
     check_shape(meta)

@@ -104,7 +104,7 @@ def assert_inverse(layout: Any, inverse: Any, side: Literal["both", "left", "rig
 
 def _layout(value: Any) -> Subject:
     if is_sequence(value):
-        from layoutalg.testing.tabulated import Tabulated  # it needs NumPy
+        from layoutalg.testing.tabulated import Tabulated  # noqa: PLC0415 - loads NumPy
 
         return Tabulated(value)
     found: Layout = Layout.from_cute(value) if isinstance(value, str) else getattr(value, "layout", value)

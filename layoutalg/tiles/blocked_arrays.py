@@ -42,7 +42,7 @@ def logical_view(blocks: Any, atom: Atom) -> Any:
 
 def traced_blocks(matrix: Any, atom: Atom) -> Any:
     """The blocks of a JAX matrix (..., rows, elements of a row) that is a whole number of them."""
-    import jax.numpy as jnp
+    import jax.numpy as jnp  # noqa: PLC0415 - loads JAX
 
     *batch, rows, columns = matrix.shape
     grid = rows // atom.height, columns // atom.row_elements

@@ -6,22 +6,20 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from layoutalg import _late
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
 from layoutalg.hardware.memory import LANES, WARPS, WORD_BITS
 from layoutalg.tiles.named_layouts import named
-from layoutalg.tiles.registers import RegisterLayout, Splat
-from layoutalg.tiles.tile import Recipe, Storage, Tile, axis_names, is_whole, shapes_of
+from layoutalg.tiles.registers import INPUTS, RegisterLayout, Splat
+from layoutalg.tiles.tile import Recipe, Storage, Tile, is_whole, shapes_of
 from layoutalg.tiles.views import buffer_name
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-
-INPUTS = ("slot", "lane", "warp")
 
 
 class Fragment(Tile):
@@ -75,7 +73,7 @@ class Fragment(Tile):
             raise VIEW_HAS_NO_LAYOUT.error("only some slots hold a slice of a fragment; use .parent.layout and .box")
         if list(self.spans) == sorted(self.spans):
             return whole
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.transposed_fragment_layout(self)
 
@@ -96,7 +94,7 @@ class Fragment(Tile):
 
     def coords(self) -> NDArray[np.int64]:
         """The element in each slot, as an array [thread, slot, axis]. Slots outside a slice hold -1."""
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.fragment_coords(self)
 
@@ -106,7 +104,7 @@ class Fragment(Tile):
         >>> Fragment((64, 8), "f32", "WGMMA").owners(9, 3)
         [(5, 3)]
         """
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.fragment_owners(self, coordinates)
 
@@ -119,7 +117,7 @@ def from_foreign(layout: Any) -> Any:
 
 
 def _constant(value: Any, element: DType) -> tuple[int, int | float]:
-    from layoutalg.hardware.bits import from_raw, to_raw
+    from layoutalg.hardware.bits import from_raw, to_raw  # noqa: PLC0415 - loads NumPy
 
     raw = to_raw(value, element, "the splat's value")
     if raw.ndim:
@@ -137,7 +135,7 @@ def _checked(layout: Layout, shape: tuple[int, ...]) -> Layout:
             f"a layout with outputs {layout.outputs} and radices {layout.radices} does not index the shape {shape}"
         )
     digits = tuple(layout.digits[layout.inputs.index(name)] for name in INPUTS)
-    ordered = trusted(INPUTS, digits, axis_names(len(shape)), layout.radices, layout.offset, layout.xor)
+    ordered = trusted(INPUTS, digits, mode_names(len(shape)), layout.radices, layout.offset, layout.xor)
     held, size = set(ordered.values()), prod(shape)
     if len(held) != size or min(held) != 0 or max(held) != size - 1:
         raise TILE_LAYOUT.error(

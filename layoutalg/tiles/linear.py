@@ -7,13 +7,13 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from layoutalg.algebra.digits import merge
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics.arguments import flag, integer, integers, shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
 from layoutalg.hardware.memory import NO_SWIZZLE, SHARED_ALIGNMENT, SWIZZLES, VECTOR_BYTES, Swizzle, round_up
-from layoutalg.tiles.tile import Recipe, Storage, Tile, axis_names, over_axes, shapes_of, upper_bound
+from layoutalg.tiles.tile import Recipe, Storage, Tile, over_axes, shapes_of, upper_bound
 from layoutalg.tiles.views import buffer_name
 
 if TYPE_CHECKING:
@@ -37,13 +37,13 @@ class LinearTile(Tile):
 
     def pack(self, array: ArrayLike) -> NDArray[np.uint8]:
         """The bytes of the whole buffer, with the logical `array` in this view and zeros elsewhere."""
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.pack(self, array, self.nbytes)
 
     def unpack(self, data: ArrayLike) -> NDArray[Any]:
         """The logical array that this view sees in the buffer's bytes. The inverse of `pack`."""
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.unpack(self, data, self.nbytes)
 
@@ -241,7 +241,7 @@ def _strided(shape: tuple[int, ...], tiling: tuple[int, ...], strides: tuple[int
     digits = [
         merge((pairs[axis - len(shape)], pairs[axis]) if axis >= untiled else (pairs[axis],)) for axis in range(rank)
     ]
-    return trusted(axis_names(rank), tuple(digits))
+    return trusted(mode_names(rank), tuple(digits))
 
 
 def _recognise_swizzle(layout: Layout, bits: int) -> tuple[Layout, Swizzle | None]:

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd, prod
 
-from layoutalg.algebra.digits import Digits, merge
-from layoutalg.algebra.layout import Layout
+from layoutalg.algebra.digits import Digits, bounds, merge
+from layoutalg.algebra.layout import Layout, flat_digits
 from layoutalg.diagnostics.rules.registers import NOT_TILED
-from layoutalg.tiles.registers import COPIES, Tiled, assemble
-from layoutalg.tiles.tiling import Piece, Shape, Tiling, merged, row_major_strides
+from layoutalg.tiles.tiling import COPIES, Piece, Shape, Tiling, merged, row_major_strides
 
 _USUAL_VECTOR = 8  # the longest in a named layout, and 16 bytes of a 16-bit type
 
 
 def shape_of(layout: Layout) -> Shape:
     """The smallest shape that holds every value of a layout with no swizzle."""
-    last = layout.offset + sum((extent - 1) * max(stride, 0) for digits in layout.digits for extent, stride in digits)
+    last = bounds(flat_digits(layout), layout.offset)[1]
     return (last // prod(layout.radices) + 1, *layout.radices)[: len(layout.outputs)]
 
 
-def as_tiled(layout: Layout, vec_size: int | None = None) -> Tiled:
-    """A tiled layout that binds to `layout`, whose inputs are slot, lane and warp and which has no swizzle or offset.
+def tiling_of(layout: Layout, vec_size: int | None) -> tuple[Tiling, list[Piece], list[Piece], Piece]:
+    """A tiling, and the pieces of it that warps, lanes and the vector take, which together hold what `layout` does.
 
+    `layout` has the inputs slot, lane and warp, and no swizzle or offset.
     The base tile is as small as it can be. The vector is as near to `vec_size` as the slots allow.
     """
     shape = shape_of(layout)
@@ -45,7 +45,7 @@ def as_tiled(layout: Layout, vec_size: int | None = None) -> Tiled:
     while len(tile) > 1 and tile[0] == 1:
         del tile[0]
     others = [piece for piece in (*warps, *lanes, vector) if piece.axis < 0 and piece.extent > 1]
-    return assemble(_tiling(tile, _nesting(registers, others)), warps, lanes, vector)
+    return _tiling(tile, _nesting(registers, others)), warps, lanes, vector
 
 
 def _pieces(digits: Digits, shape: Shape, name: str) -> list[Piece]:

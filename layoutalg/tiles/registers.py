@@ -9,7 +9,7 @@ from math import gcd, prod
 from typing import Any
 
 from layoutalg import _late
-from layoutalg.algebra.layout import Digits, Layout, trusted
+from layoutalg.algebra.layout import Digits, Layout, mode_names, trusted
 from layoutalg.diagnostics.arguments import choose, integer, integers, shown
 from layoutalg.diagnostics.problems import Fix
 from layoutalg.diagnostics.rules.registers import (
@@ -22,12 +22,11 @@ from layoutalg.diagnostics.rules.registers import (
 )
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import LANES, THREADS, WARPS
-from layoutalg.tiles.tiling import Piece, Shape, Tiling, Value, is_ordered, merged, row_major_strides
+from layoutalg.tiles.recovery import tiling_of
+from layoutalg.tiles.tiling import COPIES, PARTIALS, Piece, Shape, Tiling, Value, is_ordered, merged, row_major_strides
 
 INPUTS = ("slot", "lane", "warp")
 
-# Pieces that move along no axis of the array have step 0, and one of these in place of an axis.
-COPIES, PARTIALS = 0, 1
 _REDUCTIONS = {name: name for name in ("add", "prod", "min", "max")}
 
 
@@ -106,7 +105,7 @@ class RegisterLayout(Value, ABC):
 @functools.lru_cache(maxsize=1024)
 def _bound(layout: RegisterLayout, shape: Shape) -> Layout:
     digits = tuple(tuple(digit for digit in axis if digit[0] > 1) for axis in layout._digits(shape))
-    return trusted(INPUTS, digits, tuple(f"d{axis}" for axis in range(len(shape))), shape[1:])
+    return trusted(INPUTS, digits, mode_names(len(shape)), shape[1:])
 
 
 def _trailing_axes(axes: Any, shape: Shape) -> frozenset[int]:
@@ -195,8 +194,6 @@ class Strided(RegisterLayout):
             yield Fix(f"use vec_size={vector}", Strided(vector))
 
     def _reduce(self, axes: frozenset[int], shape: Shape, partial: str | None) -> RegisterLayout:
-        from layoutalg.tiles.recovery import as_tiled  # it builds on this module
-
         bound = self.bind(shape)
         if not axes:
             return self
@@ -350,6 +347,11 @@ class Tiled(RegisterLayout):
         if vector.axis >= 0:
             tiles, vector = [*tiles, (1,)], Piece(-1, 1, 1)
         return assemble(Tiling(tiles).canonical(), warps, lanes, vector, partial if waiting else None)
+
+
+def as_tiled(layout: Layout, vec_size: int | None = None) -> Tiled:
+    """A tiled layout that binds to `layout`: see `tiling_of`."""
+    return assemble(*tiling_of(layout, vec_size))
 
 
 def assemble(

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.algebra.layout import Layout, trusted
-from layoutalg.algebra.tables import scramble_all
+from layoutalg.algebra.tables import box_grid, packed_table
 from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.algebra import COORDINATE, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, read_bits, require_unsigned, to_raw, write_bits
-from layoutalg.hardware.memory import THREADS, TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, WORD_BITS
-from layoutalg.tiles.tile import Tile, local_spans
+from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, WORD_BITS
+from layoutalg.tiles.tile import Tile, is_whole, local_shape, local_spans, numbering
 
 Ints = NDArray[np.int64]
 MAX_POINTS = 1 << 27
@@ -25,19 +25,10 @@ MAX_POINTS = 1 << 27
 def packed_values(tile: Tile) -> Ints:
     """The layout's value for each element of one CTA's part of a memory tile: an array [copy, *coordinates]."""
     layout, spans = tile.storage.layout, local_spans(tile)
-    if prod(span.size for span in spans) > MAX_POINTS:
+    if prod(local_shape(tile)) > MAX_POINTS:
         raise TOO_LARGE.error(f"a table holds at most {MAX_POINTS} elements, and this tile has {tile.size}")
-    copies = layout.digits[len(spans)] if len(layout.digits) > len(spans) else ()
-    windows = [(copies, 0, prod(extent for extent, _ in copies))]
-    windows += [(layout.digits[span.axis], span.start, span.size) for span in spans]
-    total = np.array(layout.offset, np.int64)
-    for digits, start, size in windows:
-        rest, steps = np.arange(start, start + size), np.zeros(size, np.int64)
-        for extent, stride in digits:
-            rest, digit = np.divmod(rest, extent)
-            steps += digit * stride
-        total = np.add.outer(total, steps)
-    return scramble_all(total, layout.xor)
+    copies = [(len(spans), 0, count) for count in layout.shape[len(spans) :]]
+    return box_grid(layout, [*copies, *spans]).reshape(-1, *local_shape(tile))
 
 
 def bit_addresses(tile: Tile) -> Ints:
@@ -85,32 +76,21 @@ def tmem_layout_from_places(given: Layout, places: list[tuple[int, int, int]]) -
     return trusted(given.inputs, found.digits, TMEM_AXES, TMEM_RADICES, found.offset, found.xor)
 
 
-def _local_shape(tile: Tile) -> list[int]:
-    return [extent // (1 + (axis == tile.storage.cta_split)) for axis, extent in enumerate(tile.storage.shape)]
-
-
 def held_elements(tile: Tile) -> Ints:
     """For each [thread, slot] of a fragment, the row-major index of its element in the view's local part, or -1."""
-    layout, spans = tile.storage.layout, local_spans(tile)
-    held = (
-        layout.table()
-        if not layout.radices
-        else trusted(layout.inputs, layout.digits, offset=layout.offset, xor=layout.xor).table()
-    )
-    held = held.reshape(THREADS, -1)
-    whole = _local_shape(tile)
-    if [(span.axis, span.size) for span in spans] == list(enumerate(whole)):
+    layout, whole = tile.storage.layout, numbering(tile)
+    held = packed_table(layout).reshape(-1, layout.shape[0])
+    if is_whole(tile) and list(tile.spans) == sorted(tile.spans):
         return held
-    numbering = np.full(whole, -1, np.int64)
-    box = tuple(slice(span.start, span.start + span.size) for span in sorted(spans))
-    inside = numbering[box].transpose([span.axis for span in spans])
-    inside[...] = np.arange(inside.size).reshape(inside.shape)
-    return numbering.reshape(-1)[held]
+    inside = box_grid(whole, local_spans(tile)).reshape(-1)
+    renumbered = np.full(whole.size, -1, np.int64)
+    renumbered[inside] = np.arange(inside.size)
+    return renumbered[held]
 
 
 def fragment_coords(tile: Tile) -> Ints:
     held = held_elements(tile)
-    coords = np.stack(np.unravel_index(np.maximum(held, 0), [span.size for span in local_spans(tile)]), axis=-1)
+    coords = np.stack(np.unravel_index(np.maximum(held, 0), local_shape(tile)), axis=-1)
     coords[held < 0] = -1
     if tile.cta_split is None:
         return coords
@@ -129,5 +109,5 @@ def fragment_owners(tile: Tile, coordinates: Sequence[int]) -> list[tuple[int, i
 def transposed_fragment_layout(tile: Tile) -> Layout:
     whole = tile.storage.layout
     found = Layout.from_table(held_elements(tile).reshape(-1).reshape(whole.shape, order="F"))
-    radices = tuple(span.size for span in local_spans(tile))[1:]
+    radices = local_shape(tile)[1:]
     return trusted(whole.inputs, found.digits, whole.outputs, radices, found.offset, found.xor)

@@ -7,8 +7,8 @@ from math import copysign, isfinite, prod
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from layoutalg import _late
-from layoutalg.algebra.digits import restrict
-from layoutalg.algebra.layout import Digits, Layout, trusted
+from layoutalg.algebra.digits import bounds, restrict
+from layoutalg.algebra.layout import Digits, Layout, flat_digits, mode_names, output_places, trusted
 from layoutalg.diagnostics import Fix
 from layoutalg.diagnostics.arguments import integer, integers, require_countable
 from layoutalg.diagnostics.rules.tiles import (
@@ -208,13 +208,13 @@ class Tile:
         return rebuild, (type(self), self.storage, self.recipe, self.spans)
 
     def __repr__(self) -> str:
-        import inspect  # slow to import, and needed only here
+        import inspect  # noqa: PLC0415 - start-up time
 
         parameters = inspect.signature(self.recipe.function).parameters
         arguments = [
             repr(value) if name in ("shape", "dtype", "memory") and at < 2 else f"{name}={_source(value)}"
             for at, (name, value) in enumerate(self.recipe.arguments.items())
-            if value is not parameters[name].default
+            if type(value) is not type(default := parameters[name].default) or value != default
         ]
         return f"{self.recipe.spelling}({', '.join(arguments)}){subscript(self.spans, self.storage.shape)}"
 
@@ -274,6 +274,17 @@ def local_spans(tile: Tile) -> tuple[Span, ...]:
     return tuple([Span(split, 0, span.size // 2) if span.axis == split else span for span in tile.spans])
 
 
+def local_shape(tile: Tile) -> tuple[int, ...]:
+    return tuple([span.size for span in local_spans(tile)])
+
+
+def numbering(fragment: Tile) -> Layout:
+    """From the coordinates of an element in one CTA's part to its number, which the fragment's layout gives."""
+    storage = fragment.storage
+    extents = shapes_of(storage.shape, storage.cta_split)[1]
+    return trusted(storage.layout.outputs, tuple(zip(zip(extents, output_places(extents[1:]), strict=True))))
+
+
 def is_whole(tile: Tile) -> bool:
     return all(span.size == tile.storage.shape[span.axis] for span in tile.spans)
 
@@ -291,10 +302,6 @@ def may_overlap(tile: Tile) -> bool:
 def label(tile: Tile, role: str) -> str:
     """How a message names `tile`."""
     return role if tile.name is None else f'"{tile.name}"'
-
-
-def axis_names(rank: int) -> tuple[str, ...]:
-    return ("d0", "d1") if rank == 2 else tuple(f"d{axis}" for axis in range(rank))
 
 
 def shapes_of(shape: Any, cta_split: Any) -> tuple[tuple[int, ...], tuple[int, ...], int | None]:
@@ -316,7 +323,7 @@ def shapes_of(shape: Any, cta_split: Any) -> tuple[tuple[int, ...], tuple[int, .
 
 def over_axes(layout: Layout, shape: tuple[int, ...], optional: tuple[str, ...] = ()) -> Layout:
     """A user's memory layout with its inputs named d0, d1, ..., once it is seen to cover `shape`."""
-    names = axis_names(len(shape))
+    names = mode_names(len(shape))
     digits: dict[str, Digits] = dict(zip(layout.inputs, layout.digits, strict=True))
     extra = tuple(name for name in optional if name in digits)
     given = [name for name in layout.inputs if name not in extra]
@@ -326,17 +333,18 @@ def over_axes(layout: Layout, shape: tuple[int, ...], optional: tuple[str, ...] 
         raise TILE_LAYOUT.error(
             f"a layout with inputs {layout.inputs} of extents {layout.shape} does not cover {shape}"
         )
-    if layout.offset + sum(min(0, (extent - 1) * stride) for axis in ordered for extent, stride in axis) < 0:
+    if bounds(flat_digits(layout), layout.offset)[0] < 0:
         raise TILE_LAYOUT.error(f"{layout!r} puts elements before the start of the tile")
     return named
 
 
 def upper_bound(layout: Layout) -> int:
     """No packed value of `layout` exceeds this. It is exact where there is no swizzle."""
-    top = layout.offset + sum(
-        [(extent - 1) * stride for axis in layout.digits for extent, stride in axis if stride > 0]
-    )
+    top = bounds(flat_digits(layout), layout.offset)[1]
     changed = 0
     for bit, image in enumerate(layout.xor[: top.bit_length()]):
         changed |= image ^ (1 << bit)
     return top | ((1 << changed.bit_length()) - 1)
+
+
+axis_names = mode_names

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from layoutalg.algebra.layout import Layout, is_sequence, trusted
+from layoutalg.algebra.layout import Layout, is_sequence, mode_names, trusted
 from layoutalg.diagnostics.arguments import integers, shown
 from layoutalg.diagnostics.rules.registers import TILING_MALFORMED, TILING_SHAPE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 Shape = tuple[int, ...]
+
+# Pieces that move along no axis of the array have step 0, and one of these in place of an axis.
+COPIES, PARTIALS = 0, 1
 
 
 class Piece(NamedTuple):
@@ -126,7 +129,7 @@ class Tiling(Value):
         """What each dimension of the tiled array means in an array of this shape."""
         shape = integers(shape, "the shape", minimum=1)
         self._require_rank(shape, "the shape")
-        tile = (1,) * (len(shape) - len(self.base_tile)) + self.base_tile
+        tile = self._outer_steps(len(shape))
         if any(extent % step for extent, step in zip(shape, tile, strict=True)):
             padded = tuple(-(-extent // step) * step for extent, step in zip(shape, tile, strict=True))
             raise TILING_SHAPE.error(
@@ -188,7 +191,7 @@ class Tiling(Value):
             tuple((piece.extent, stride) for piece, stride in placed if piece.axis == axis and piece.extent > 1)
             for axis in range(-rank, 0)
         )
-        return trusted(tuple(f"d{axis}" for axis in range(rank)), digits)
+        return trusted(mode_names(rank), digits)
 
     def _outer_steps(self, rank: int) -> Shape:
         return (1,) * (rank - len(self.base_tile)) + self.base_tile

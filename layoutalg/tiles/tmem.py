@@ -94,7 +94,7 @@ class TmemTile(Tile):
 
     def addresses(self) -> NDArray[np.int64]:
         """Each element's place in its CTA, as an array [*coordinates, (lane, column, bit)]; of the first copy."""
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.tmem_addresses(self)
 
@@ -152,7 +152,7 @@ def _in_bits(layout: Layout, element: DType) -> Layout:
         places = [(*divmod(value // bits, columns), value % bits) for value in layout.values()]
         if any(bit >= WORD_BITS for _, _, bit in places):
             raise TMEM_GEOMETRY.error("the layout puts an element past bit 31 of a cell")
-        from layoutalg.tiles import tables
+        from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.tmem_layout_from_places(layout, places)
     if len(layout.outputs) == 1 and not layout.xor:

@@ -7,15 +7,13 @@ from math import prod
 from typing import Any
 
 from layoutalg.algebra.digits import merge
-from layoutalg.algebra.layout import Digit, Digits, Layout, trusted
+from layoutalg.algebra.layout import Digit, Digits, Layout, mode_names, trusted
 from layoutalg.diagnostics.arguments import choose, integer, integers
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, TMEM_GEOMETRY
 from layoutalg.hardware.dtypes import DType, dtype_of
-from layoutalg.hardware.memory import LANES, TMEM_AXES, TMEM_RADICES, WORD_BITS
-from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE
+from layoutalg.hardware.memory import LANES, TMEM_AXES, TMEM_LANE_STRIDE as LANE, TMEM_RADICES, WORD_BITS
 from layoutalg.hardware.scales import scales_in_tmem
 from layoutalg.tiles.registers import Tiled
-from layoutalg.tiles.tile import axis_names
 
 _Arrange = Callable[[tuple[int, ...], Digit], Layout]
 
@@ -120,7 +118,7 @@ def from_tiled(tiled: Tiled, shape: tuple[int, ...], spacing: int) -> Layout:
     axes: list[list[Digit]] = [[] for _ in shape]
     for axis, place, extent in _paired([(size, axis) for axis, size in enumerate(shape)][::-1], ascending, scale=False):
         axes[axis].append((extent, place))
-    inputs = axis_names(len(shape)) + (("copy",) if copies else ())
+    inputs = mode_names(len(shape)) + (("copy",) if copies else ())
     digits = (*(merge(tuple(axis)) for axis in axes), copies)[: len(inputs)]
     return trusted(inputs, digits, TMEM_AXES, TMEM_RADICES)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-
 from layoutalg.algebra.digits import Digits
 from layoutalg.diagnostics.rules.registers import JAX_METADATA_LAYOUT, TILING_SHAPE, UNREDUCED_LAYOUT
 from layoutalg.hardware.memory import LANES, WARPS
-from layoutalg.tiles.registers import Dim, Replicated, Tiled
-from layoutalg.tiles.tiling import Shape, Tiling
+from layoutalg.tiles.registers import Replicated, Tiled
+from layoutalg.tiles.tiling import Shape
 
 
 class TmemTiled(Tiled):
@@ -23,16 +21,9 @@ class TmemTiled(Tiled):
 
     __slots__ = ()
 
-    def __init__(
-        self,
-        tiling: Tiling | Iterable[Sequence[int]],
-        warp_dims: Iterable[Dim],
-        lane_dims: Iterable[Dim],
-        vector_dim: int,
-        unreduced: str | None = None,
-    ) -> None:
-        super().__init__(tiling, warp_dims, lane_dims, vector_dim, unreduced)
-        if unreduced is not None:
+    def _check(self) -> None:
+        super()._check()
+        if self.unreduced is not None:
             raise UNREDUCED_LAYOUT.error("a TMEM layout cannot have Unreduced dimensions")
 
     def canonical(self) -> TmemTiled:

@@ -8,7 +8,7 @@ from math import prod
 from layoutalg.algebra.layout import unpack
 from layoutalg.diagnostics.rules.algebra import TOO_LARGE
 from layoutalg.tiles.tile import Tile, local_spans
-from layoutalg.viz.model import WHITE, Cell, Grid, Ruler, brief, grid
+from layoutalg.viz.panels import WHITE, Cell, Grid, Ruler, brief, grid
 
 Point = tuple[int, ...]
 _WRAP = 16
@@ -45,10 +45,6 @@ def array_grid(
 
 def spelt(point: Sequence[int]) -> str:
     return ",".join(map(str, point))
-
-
-def local_shape(tile: Tile) -> Point:
-    return tuple(span.size for span in local_spans(tile))
 
 
 def heading(tile: Tile, what: str) -> str:

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES
 from layoutalg.planning.analysis import BankAccess, BankReport
 from layoutalg.viz.arrays import spelt
-from layoutalg.viz.model import BLUE, EMPTY, ORANGE, Bar, Bars, Cell, Grid, Picture, Ruler
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import BLUE, EMPTY, ORANGE, Bar, Bars, Cell, Grid, Ruler
 
 _Pass = dict[int, list[int]]  # the threads served, by column
 _MOST_BARS = 8

@@ -9,7 +9,8 @@ from typing import Any
 
 import attrs
 
-from layoutalg.algebra.layout import Layout
+from layoutalg import interop
+from layoutalg.algebra.layout import Layout, mode_names
 from layoutalg.diagnostics.arguments import integer, integers, shown
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -18,7 +19,7 @@ from layoutalg.tiles.fragment import Fragment
 from layoutalg.tiles.named_layouts import layout_names, named
 from layoutalg.tiles.recovery import shape_of
 from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled
-from layoutalg.tiles.tile import Tile, axis_names
+from layoutalg.tiles.tile import Tile
 from layoutalg.tiles.tiling import Tiling
 from layoutalg.tiles.tmem import TmemTile
 from layoutalg.tiles.tmem_tiled import TmemTiled
@@ -26,7 +27,8 @@ from layoutalg.viz.arrays import MAX_POINTS, heading
 from layoutalg.viz.fragments import fragment_picture, moves_picture
 from layoutalg.viz.functions import layout_picture, offsets_picture, values_difference
 from layoutalg.viz.memories import has_own_arrangement, memory_picture
-from layoutalg.viz.model import Grid, Picture
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import Grid
 
 Window = tuple[slice, slice]
 _MAX_LABELLED = 1 << 16
@@ -70,7 +72,7 @@ def svg(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None =
 
 def show(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> None:
     """Prints `picture(...)`: on a terminal in colour and to its width, and otherwise as plain text."""
-    from rich.console import Console
+    from rich.console import Console  # noqa: PLC0415 - start-up time
 
     console, drawn = Console(), picture(obj, shape, window=window)
     if console.is_terminal or console.is_jupyter:
@@ -83,9 +85,7 @@ def _ours(obj: Any) -> Any:
     if isinstance(obj, str):
         return Layout.from_cute(obj) if ":" in obj else named(obj)
     if type(obj).__module__.startswith("jax"):
-        from layoutalg.interop import from_jax
-
-        return from_jax(obj)
+        return interop.from_jax(obj)
     return obj
 
 
@@ -102,7 +102,7 @@ def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
         return fragment_picture(obj, heading(obj, f"fragment in {_name(obj.recipe.arguments['layout'])}"))
     if isinstance(obj, Tile):
         return memory_picture(obj) if has_own_arrangement(obj) else offsets_picture(obj)
-    from layoutalg.viz.plans import planning_picture  # loads the planner
+    from layoutalg.viz.plans import planning_picture  # noqa: PLC0415 - loads the planner
 
     return planning_picture(obj)
 
@@ -146,7 +146,7 @@ def _name(obj: Any) -> str:
             with suppress(LayoutError):  # it needs parameters
                 if named(name) == obj:
                     return name
-    if isinstance(obj, Layout) and obj.inputs == axis_names(len(obj.inputs)):
+    if isinstance(obj, Layout) and obj.inputs == mode_names(len(obj.inputs)):
         with suppress(LayoutError):  # CuTe cannot spell it
             return obj.to_cute()
     return repr(obj) if isinstance(obj, Layout | RegisterLayout | Tiling | Tile) else shown(obj)

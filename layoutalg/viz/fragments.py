@@ -7,14 +7,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from layoutalg.algebra.layout import Layout, unpack
+from layoutalg.algebra.layout import Layout, mode_names, unpack
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.memory import LANES, WARPS
+from layoutalg.hardware.memory import LANES
 from layoutalg.tiles.fragment import Fragment
 from layoutalg.tiles.tables import held_elements
-from layoutalg.tiles.tile import axis_names
-from layoutalg.viz.arrays import Point, array_grid, local_shape, require_small
-from layoutalg.viz.model import BLUE, GREY, ORANGE, YELLOW, Cell, Picture, colour
+from layoutalg.tiles.tile import local_shape
+from layoutalg.viz.arrays import Point, array_grid, require_small
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import BLUE, GREY, ORANGE, YELLOW, Cell, colour
 
 Owner = tuple[int, int]  # thread, slot
 _MOVES = (
@@ -51,7 +52,7 @@ def _label(owners: list[Owner]) -> str:
 
 def fragment_picture(fragment: Fragment, title: str) -> Picture:
     if fragment.storage.splat:
-        panel = array_grid(local_shape(fragment), axis_names(len(fragment.shape)), lambda _: Cell("all", BLUE))
+        panel = array_grid(local_shape(fragment), mode_names(len(fragment.shape)), lambda _: Cell("all", BLUE))
         return Picture(title, (panel,), notes=("A splat: every thread holds the one value in one register.",))
     owners_of = _Owners(fragment)
 
@@ -65,8 +66,11 @@ def fragment_picture(fragment: Fragment, title: str) -> Picture:
         notes.append(f"+ shows only the first of an element's {owners_of.copies} holders.")
     if fragment == fragment.parent:
         notes += _steps(fragment.layout)
-    legend = (*(Cell(f"warp {warp}", colour(warp)) for warp in range(WARPS)), Cell("thread 0", colour(0), True))
-    return Picture(title, (array_grid(owners_of.shape, axis_names(len(fragment.shape)), cell),), legend, tuple(notes))
+    legend = (
+        *(Cell(f"warp {warp}", colour(warp)) for warp in range(fragment.warps)),
+        Cell("thread 0", colour(0), True),
+    )
+    return Picture(title, (array_grid(owners_of.shape, mode_names(len(fragment.shape)), cell),), legend, tuple(notes))
 
 
 def _steps(layout: Layout) -> list[str]:
@@ -113,5 +117,5 @@ def moves_picture(a: Fragment, b: Fragment, title: str) -> Picture:
         "T5:3 L> T4:2 goes from thread 5, slot 3 to thread 4, slot 2. + marks further holders.",
         "No element has to move." if first is None else f"The first element to move is {first}.",
     )
-    panel = array_grid(before.shape, axis_names(len(before.shape)), cell, first, wordy=True)
+    panel = array_grid(before.shape, mode_names(len(before.shape)), cell, first, wordy=True)
     return Picture(title, (panel,), legend, notes)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from layoutalg.algebra.comparison import first_difference
-from layoutalg.algebra.layout import Layout, unpack
+from layoutalg.algebra.layout import Layout, mode_names, unpack
 from layoutalg.hardware.memory import BANK_BYTES, BANKS, VECTOR_BYTES
-from layoutalg.tiles.tile import Tile, axis_names, local_spans
-from layoutalg.viz.arrays import Point, array_grid, heading, local_shape, spelt
-from layoutalg.viz.model import GREY, ORANGE, PALETTE, Cell, Picture, colour
+from layoutalg.tiles.tile import Tile, local_shape, local_spans
+from layoutalg.viz.arrays import Point, array_grid, heading, spelt
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import GREY, ORANGE, PALETTE, Cell, colour
 
 
 def _value(layout: Layout, point: Point) -> str:
@@ -39,7 +40,7 @@ def offsets_picture(tile: Tile) -> Picture:
     ]
     return Picture(
         heading(tile, f"in {tile.memory} memory"),
-        (array_grid(local_shape(tile), axis_names(len(spans)), cell),),
+        (array_grid(local_shape(tile), mode_names(len(spans)), cell),),
         tuple(Cell(key, colour(at)) for at, key in enumerate(keys)),
         ("Each cell is an offset in elements, coloured by its place in a 128-byte line of the buffer.",),
     )

@@ -10,7 +10,8 @@ from layoutalg.hardware.memory import LANES, TMEM_HALF_QUARTER, TMEM_LANE_STRIDE
 from layoutalg.tiles.tables import Ints, bit_addresses
 from layoutalg.tiles.tile import Tile, local_spans
 from layoutalg.viz.arrays import MAX_POINTS, heading
-from layoutalg.viz.model import EMPTY, GREY, Cell, Picture, Ruler, colour, grid
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import EMPTY, GREY, Cell, Ruler, colour, grid
 
 _BAND = 8  # rows of one colour: the height of a core matrix
 _OUTSIDE = Cell("-", GREY)

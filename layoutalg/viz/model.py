@@ -1,114 +1,22 @@
-"""What a picture holds, whatever it is drawn on."""
+"""A picture, and the forms that it is shown in."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import attrs
 
 from layoutalg.diagnostics.problems import printable
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.viz.panels import Bar as Bar, Bars, Cell, Grid, Ruler as Ruler  # pickles look for them here
+from layoutalg.viz.terminal import plain, rich_lines
+from layoutalg.viz.vector import document
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderableType
-
-# Paul Tol's "light" scheme: distinct under the common kinds of colour blindness, and pale enough for black text.
-# Colour only ever repeats what a cell's text says.
-PALETTE = ("#77aadd", "#ee8866", "#eedd88", "#44bb99", "#ffaabb", "#99ddff", "#bbcc33", "#aaaa00")
-BLUE, ORANGE, YELLOW, GREEN = PALETTE[:4]
-GREY, WHITE, BLACK = "#efefef", "#ffffff", "#000000"
-_LONGEST_LABEL = 48
-
-
-def colour(number: int, pale: bool = False) -> str:
-    """The palette's colours in turn, each also in a paler shade that tells neighbours apart."""
-    chosen = PALETTE[number % len(PALETTE)]
-    return "#" + bytes((channel + 255) // 2 for channel in bytes.fromhex(chosen[1:])).hex() if pale else chosen
-
-
-def brief(text: str) -> str:
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
-
-
-class Cell(NamedTuple):
-    text: str
-    fill: str
-    marked: bool = False  # bold and outlined; black in an overview
-
-
-EMPTY = Cell(".", WHITE)
-
-
-class Ruler(NamedTuple):
-    """The rows or the columns of a grid."""
-
-    name: str
-    extent: int
-    label: Callable[[int], str] = str
-
-
-@attrs.frozen
-class Grid:
-    """Cells that are worked out only when drawn. `window` is the rows and columns whose text is shown."""
-
-    rows: Ruler
-    columns: Ruler
-    cell: Callable[[int, int], Cell]
-    window: tuple[range, range]
-
-    @property
-    def is_cropped(self) -> bool:
-        return (len(self.window[0]), len(self.window[1])) != (self.rows.extent, self.columns.extent)
-
-    def lines(self) -> list[tuple[str, list[Cell]]]:
-        """The label and the cells of each row in the window. Three or more equal rows are one line."""
-        rows, columns = self.window
-        lines = []
-        for cells, run in groupby(rows, lambda row: [self.cell(row, column) for column in columns]):
-            labels = [*map(self.rows.label, run)]
-            lines += [(label, cells) for label in (labels if len(labels) < 3 else [f"{labels[0]}..{labels[-1]}"])]
-        return lines
-
-    def caption(self) -> str:
-        parts = [
-            f"{direction}: {brief(ruler.name)}"
-            + ("" if len(shown) == ruler.extent else f" ({shown.start}:{shown.stop} of {ruler.extent})")
-            for direction, ruler, shown in zip(("down", "across"), (self.rows, self.columns), self.window, strict=True)
-            if ruler.name
-        ]
-        return "; ".join(parts)
-
-
-def grid(
-    rows: Ruler, columns: Ruler, cell: Callable[[int, int], Cell], focus: tuple[int, int] = (0, 0), wordy: bool = False
-) -> Grid:
-    """A grid whose window is as much as stays legible, and includes `focus`. `wordy` cells get a smaller one."""
-    usual = 8 if wordy else 16
-    width = columns.extent if columns.extent <= (usual if wordy else 2 * usual) else usual
-    height = rows.extent if rows.extent * max(width, 8) <= 64 * usual else 32
-    top, left = focus[0] // height * height, focus[1] // width * width
-    window = range(top, min(top + height, rows.extent)), range(left, min(left + width, columns.extent))
-    return Grid(rows, columns, cell, window)
-
-
-class Bar(NamedTuple):
-    label: str
-    start: int
-    stop: int
-    fill: str
-    remark: str
-
-
-class Bars(NamedTuple):
-    """Intervals on one scale from 0 to `extent`, one to a line."""
-
-    caption: str
-    extent: int
-    bars: Sequence[Bar]
 
 
 @attrs.frozen(repr=False)
@@ -122,14 +30,10 @@ class Picture:
 
     def svg(self) -> str:
         """A whole SVG document. A grid too large to label comes with an overview of all its cells."""
-        from layoutalg.viz.vector import document
-
         return document(self)
 
     def text(self, width: int | None = None) -> str:
         """Plain text with no colour. Grids are cropped to `width` characters, and say so."""
-        from layoutalg.viz.terminal import plain
-
         return plain(self, width)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -148,6 +52,4 @@ class Picture:
         return self.svg()
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
-        from layoutalg.viz.terminal import rich_lines
-
         return rich_lines(self, options.max_width)

@@ -10,7 +10,8 @@ from layoutalg.ir.program import Buffer
 from layoutalg.planning.allocation import Allocation, Placement
 from layoutalg.planning.analysis import BankReport
 from layoutalg.viz.banks import banks_picture
-from layoutalg.viz.model import BLUE, Bar, Bars, Picture, colour
+from layoutalg.viz.model import Picture
+from layoutalg.viz.panels import BLUE, Bar, Bars, colour
 
 
 def planning_picture(obj: Any) -> Picture:

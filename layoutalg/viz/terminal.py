@@ -11,10 +11,12 @@ import attrs
 
 from layoutalg.diagnostics.arguments import integer
 from layoutalg.diagnostics.problems import printable
-from layoutalg.viz.model import WHITE, Bars, Cell, Grid, Picture, brief
+from layoutalg.viz.panels import WHITE, Bars, Cell, Grid, brief
 
 if TYPE_CHECKING:
     from rich.text import Text
+
+    from layoutalg.viz.model import Picture
 
 Line = list[tuple[str, str]]  # pieces of text, each with its rich style
 _PROSE_WIDTH = 120
@@ -27,7 +29,7 @@ def plain(picture: Picture, width: int | None) -> str:
 
 
 def rich_lines(picture: Picture, width: int) -> Iterator[Text]:
-    from rich.text import Text
+    from rich.text import Text  # noqa: PLC0415 - start-up time
 
     return (Text.assemble(*line, no_wrap=True) for line in _lines(picture, width))
 

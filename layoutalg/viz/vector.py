@@ -7,9 +7,13 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from layoutalg.diagnostics.problems import printable
-from layoutalg.viz.model import BLACK, GREY, WHITE, Bars, Cell, Grid, Picture, brief
+from layoutalg.viz.panels import BLACK, GREY, WHITE, Bars, Cell, Grid, brief
+
+if TYPE_CHECKING:
+    from layoutalg.viz.model import Picture
 
 _FONT, _LETTER, _LINE, _MARGIN = 12, 7.3, 18, 12  # pixels
 _DIM, _FRAME = "#555555", "#999999"

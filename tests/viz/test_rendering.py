@@ -7,15 +7,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from rich.console import Console
 
 import layoutalg as la
 from effort import effort
 from layoutalg import testing, viz
 from layoutalg.planning import allocate, bank_conflicts
-from layoutalg.viz.model import PALETTE, colour
+from layoutalg.viz.panels import PALETTE, colour
 
 SVG = "{http://www.w3.org/2000/svg}"
 HOSTILE = "<b>&\"'[red]\x1b[2J\u202e\0"
