@@ -27,8 +27,8 @@ def compose(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
         from layoutalg.algebra import tilers  # noqa: PLC0415 - start-up time
 
         if is_sequence(b):
-            result = compose(*tilers.by_mode(a, tilers.indices_by_mode(a, b, extend)))
-            return with_inputs(result, result.digits, a.inputs)
+            tiled = compose(*tilers.by_mode(a, tilers.indices_by_mode(a, b, extend)))
+            return with_inputs(tiled, tiled.digits, a.inputs)
         b = tilers.as_tile(b)
     if not b.xor:
         outer = digits_of_packed(a, b)

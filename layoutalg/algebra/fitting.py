@@ -170,3 +170,10 @@ def _next_digit(at: Callable[[int], int], origin: int, place: int, extent: int) 
             multiple = gcd(extent, bisect_left(range(extent), True, run, extent - 1, key=is_off))
             break
     return next(filter(is_off, divisors(multiple, primes)), extent), stride
+
+
+def respelt(layout: Layout, swizzle: Xor = ()) -> Layout | None:
+    """An equal layout whose `xor` is `swizzle`, which must be its own inverse. None if there is none."""
+    function = Function(layout.inputs, layout.shape, layout.outputs, layout.radices, evaluator(layout))
+    candidate = strided(function, swizzle, swizzle)
+    return candidate if candidate == layout else None

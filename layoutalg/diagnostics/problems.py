@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from layoutalg.ir.operations import Kernel, Operation
 
 Origin = Literal["hardware", "layoutalg", "unconfirmed"]
 Severity = Literal["error", "warning"]
@@ -26,7 +29,7 @@ class Fix(NamedTuple):
     """A changed operation that no longer has the problem. For a malformed value, `op` is the corrected value."""
 
     description: str
-    op: Any
+    op: Operation | Kernel | Any
 
 
 FindFixes = Callable[[], Iterable[Fix]]

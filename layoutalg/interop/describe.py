@@ -8,6 +8,7 @@ from functools import partial
 from math import prod
 
 from layoutalg.algebra.digits import Digit, Digits, extent_of, merge, split
+from layoutalg.algebra.fitting import respelt
 from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.registers import JAX_INEXPRESSIBLE
@@ -91,26 +92,9 @@ def _unscrambled(layout: Layout) -> Layout:
     """The same values with no XOR. Some XORs only move bits about, or touch none that are in use."""
     if not layout.xor:
         return layout
-    origin, digits = layout.packed(0), []
-    for name, own in zip(layout.inputs, layout.digits, strict=True):
-        others, place, probed = dict.fromkeys(layout.inputs, 0), 1, []
-        for extent in _small_factors(own):
-            probed.append((extent, layout.packed(**others | {name: place}) - origin))
-            place *= extent
-        digits.append(merge(probed))
-    plain = trusted(layout.inputs, tuple(digits), layout.outputs, layout.radices, origin)
-    if plain != layout:
+    if (plain := respelt(layout)) is None:
         raise JAX_INEXPRESSIBLE.error("the layout is swizzled, and JAX's register and TMEM layouts have no XOR")
     return plain
-
-
-def _small_factors(digits: Digits) -> Iterator[int]:
-    for extent, _ in digits:
-        while extent % 2 == 0:
-            yield 2
-            extent //= 2
-        if extent > 1:
-            yield extent
 
 
 def _in_tensor_memory(layout: Layout) -> Described:

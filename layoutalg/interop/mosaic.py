@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from layoutalg.algebra.layout import Layout
 from layoutalg.diagnostics.arguments import integer, integers, shown
@@ -17,8 +17,18 @@ from layoutalg.tiles.tile import Tile
 from layoutalg.tiles.tiling import Shape, Tiling
 from layoutalg.tiles.tmem_tiled import TmemTiled
 
+if TYPE_CHECKING:
+    from jax.experimental.mosaic.gpu import WGSplatFragLayout, WGStridedFragLayout
+    from jax.experimental.mosaic.gpu.tcgen05 import TMEMLayout
 
-def from_jax(obj: Any) -> Any:
+    # The argument's value decides a result's class. As with `Layout.__call__`, these serve a type checker as any of the
+    # possible classes and as nothing else, where a plain union would make every caller narrow it.
+    class Converted(TmemTiled, Strided, Splat, Tiling, Replicated, Unreduced): ...  # type: ignore[misc]
+
+    class JaxLayout(TMEMLayout, WGStridedFragLayout, WGSplatFragLayout): ...  # type: ignore[misc]
+
+
+def from_jax(obj: Any) -> Converted | Any:
     """Our form of a Mosaic GPU or Pallas layout. For Mosaic GPU's, `to_jax(from_jax(obj)) == obj`.
 
     A register layout gives a `Splat`, `Strided` or `Tiled`, a `TMEMLayout` gives a `TmemTiled`, and a `Tiling` a
@@ -48,7 +58,7 @@ def from_jax(obj: Any) -> Any:
     raise BAD_ARGUMENT.error(f"from_jax takes a register or TMEM layout of Mosaic GPU or Pallas, not {shown(obj)}")
 
 
-def to_jax(layout: Any, shape: Sequence[int] | None = None, *, vec_size: int | None = None) -> Any:
+def to_jax(layout: Any, shape: Sequence[int] | None = None, *, vec_size: int | None = None) -> JaxLayout | Any:
     """The Mosaic GPU layout that puts every element where `layout` does, or an error that says why there is none.
 
     `layout` is a register layout or its name, a `Tiling`, a `Fragment`, a `TmemTile`, or the plain `Layout` of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from layoutalg.algebra.axes import shape_of_outputs
 from layoutalg.algebra.comparison import first_difference
@@ -15,6 +15,9 @@ from layoutalg.algebra.xor import is_power_of_two, next_power_of_two
 from layoutalg.diagnostics.arguments import flag, integers, shown
 from layoutalg.diagnostics.rules.algebra import MALFORMED, NOT_TRITON
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+
+if TYPE_CHECKING:
+    from triton.tools import LinearLayout
 
 Bases = list[tuple[str, list[list[int]]]]
 
@@ -30,7 +33,7 @@ class TritonBases(NamedTuple):
     out_dim_sizes: list[int]
     require_surjective: bool
 
-    def linear_layout(self) -> Any:
+    def linear_layout(self) -> LinearLayout:
         """Triton's own `LinearLayout`. This alone needs Triton to be installed."""
         bits_in = sum(len(bases) for _, bases in self.bases)
         bits_out = prod(self.out_dim_sizes).bit_length() - 1

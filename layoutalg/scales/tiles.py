@@ -9,9 +9,15 @@ from layoutalg.diagnostics.rules.scales import SCALES_DTYPE, SCALES_SHAPE
 from layoutalg.hardware.dtypes import DTYPES, DType, dtype_of
 from layoutalg.hardware.memory import round_up
 from layoutalg.hardware.scales import SCALE_BLOCKS, SCALE_DTYPES, scale_atom, scales_in_tmem
-from layoutalg.tiles.blocked import block_strides, linear_tile, memory_named, optional_stride, rows_of_one_cta
-from layoutalg.tiles.linear import GmemTile, SmemTile
-from layoutalg.tiles.tile import made_by
+from layoutalg.tiles.blocked import (
+    block_strides,
+    by_memory,
+    linear_tile,
+    memory_named,
+    optional_stride,
+    rows_of_one_cta,
+)
+from layoutalg.tiles.tile import Tile, made_by
 from layoutalg.tiles.tmem import TmemTile
 
 
@@ -23,6 +29,7 @@ def scale_dtype(given: Any) -> DType:
     return DTYPES["ue4m3"] if element.name == "e4m3" else element
 
 
+@by_memory
 def scale_tile(
     memory: str,
     rows: int,
@@ -36,7 +43,7 @@ def scale_tile(
     byte_offset: int | None = None,
     cta_split: int | None = None,
     name: str | None = None,
-) -> Any:
+) -> Tile:
     """The scales of an operand with `rows` (M or N) by `k` elements, as a tile of shape (rows, k / block).
 
     `memory` is "smem", "gmem" or "tmem"; `k` and `block` count logical elements. The layout does the permuting, in
@@ -63,7 +70,7 @@ def scale_tile(
     k_tile_stride = optional_stride(k_tile_stride, "k_tile_stride")
     row_tile_stride = optional_stride(row_tile_stride, "row_tile_stride")
 
-    tile: SmemTile | GmemTile | TmemTile
+    tile: Tile
     if memory == "tmem":
         tile = TmemTile(shape, element, layout=scales_in_tmem(local, shape[1], folded), cta_split=split, name=name)
     else:

@@ -10,9 +10,15 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import dtype_of
 from layoutalg.hardware.memory import TMEM_HALF_QUARTER, round_up
 from layoutalg.hardware.metadata import ATOM_ROWS, kind_named, metadata_atom, metadata_in_tmem, sparsity_of
-from layoutalg.tiles.blocked import block_strides, linear_tile, memory_named, optional_stride, rows_of_one_cta
-from layoutalg.tiles.linear import GmemTile, SmemTile
-from layoutalg.tiles.tile import made_by
+from layoutalg.tiles.blocked import (
+    block_strides,
+    by_memory,
+    linear_tile,
+    memory_named,
+    optional_stride,
+    rows_of_one_cta,
+)
+from layoutalg.tiles.tile import Tile, made_by
 from layoutalg.tiles.tmem import TmemTile
 
 _ORDERS = {"jax": "jax", "cutlass": "cutlass"}
@@ -29,6 +35,7 @@ def atom_rows_of(given: Any) -> int:
     return rows
 
 
+@by_memory
 def metadata_tile(
     memory: str,
     m: int,
@@ -44,7 +51,7 @@ def metadata_tile(
     byte_offset: int | None = None,
     cta_split: int | None = None,
     name: str | None = None,
-) -> Any:
+) -> Tile:
     """The metadata of a sparse `m` x `k` operand, as a `SmemTile`, `GmemTile` or `TmemTile` of (m, groups, 2) fields.
 
     `memory` is "smem", "gmem" or "tmem", and `k` counts logical elements. The layout does the permuting, in blocks
@@ -72,7 +79,7 @@ def metadata_tile(
     k_tile_stride = optional_stride(k_tile_stride, "k_tile_stride")
     row_tile_stride = optional_stride(row_tile_stride, "row_tile_stride")
 
-    tile: SmemTile | GmemTile | TmemTile
+    tile: Tile
     if memory == "tmem":
         if order != "jax":
             raise BAD_ARGUMENT.error(f"order={order!r} has no meaning in tmem")

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, cast, overload
 
 from layoutalg.algebra.layout import Layout
 from layoutalg.diagnostics.arguments import choose, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.tiles.linear import GmemTile, SmemTile
-from layoutalg.tiles.tile import shapes_of
+from layoutalg.tiles.tile import Tile, shapes_of
+from layoutalg.tiles.tmem import TmemTile
 
 _MEMORIES = {name: name for name in ("smem", "gmem", "tmem")}
 _ALIASES = {"shared": "smem", "global": "gmem", "tensor": "tmem"}
+P = ParamSpec("P")
+
+
+class TileByMemory(Protocol[P]):
+    """To a type checker, a function whose first argument chooses the class of the tile that it returns."""
+
+    @overload
+    def __call__(self, memory: Literal["smem", "shared"], *args: P.args, **kwargs: P.kwargs) -> SmemTile: ...
+    @overload
+    def __call__(self, memory: Literal["gmem", "global"], *args: P.args, **kwargs: P.kwargs) -> GmemTile: ...
+    @overload
+    def __call__(self, memory: Literal["tmem", "tensor"], *args: P.args, **kwargs: P.kwargs) -> TmemTile: ...
+    @overload
+    def __call__(self, memory: str, *args: P.args, **kwargs: P.kwargs) -> Tile | Any: ...
+
+
+def by_memory(function: Callable[Concatenate[str, P], Tile]) -> TileByMemory[P]:
+    return cast("TileByMemory[P]", function)
 
 
 def memory_named(memory: Any, **given: Any) -> str:

@@ -251,21 +251,10 @@ def _recognise_swizzle(layout: Layout, bits: int) -> tuple[Layout, Swizzle | Non
             return layout, swizzle
     if any(extent.bit_count() != 1 for extent in layout.shape):
         return layout, None
-    rank = len(layout.shape)
+    from layoutalg.algebra.fitting import respelt  # noqa: PLC0415 - start-up time
+
     for swizzle in SWIZZLES:
-        xor = _xor(swizzle, bits)
-        undo = trusted(("offset",), (((upper_bound(layout) + 1, 1),),), xor=xor)  # a swizzle is its own inverse
-        origin = undo.packed(layout.packed(*[0] * rank))
-        digits = tuple(
-            merge(
-                tuple(
-                    (2, undo.packed(layout.packed(*[(other == axis) << bit for other in range(rank)])) - origin)
-                    for bit in range(extent.bit_length() - 1)
-                )
-            )
-            for axis, extent in enumerate(layout.shape)
-        )
-        candidate = trusted(layout.inputs, digits, offset=origin, xor=xor)
-        if all(stride >= 0 for axis in digits for _, stride in axis) and candidate == layout:
+        candidate = respelt(layout, _xor(swizzle, bits))
+        if candidate is not None and all(stride >= 0 for axis in candidate.digits for _, stride in axis):
             return candidate, swizzle
     return layout, None

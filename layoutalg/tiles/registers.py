@@ -22,7 +22,6 @@ from layoutalg.diagnostics.rules.registers import (
 )
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import LANES, THREADS, WARPS
-from layoutalg.tiles.recovery import tiling_of
 from layoutalg.tiles.tiling import COPIES, PARTIALS, Piece, Shape, Tiling, Value, is_ordered, merged, row_major_strides
 
 INPUTS = ("slot", "lane", "warp")
@@ -351,6 +350,8 @@ class Tiled(RegisterLayout):
 
 def as_tiled(layout: Layout, vec_size: int | None = None) -> Tiled:
     """A tiled layout that binds to `layout`: see `tiling_of`."""
+    from layoutalg.tiles.recovery import tiling_of  # noqa: PLC0415 - start-up time
+
     return assemble(*tiling_of(layout, vec_size))
 
 

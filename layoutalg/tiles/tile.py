@@ -7,7 +7,7 @@ from math import copysign, isfinite, prod
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from layoutalg import _late
-from layoutalg.algebra.digits import bounds, restrict
+from layoutalg.algebra.digits import bounds, interleaving, restrict
 from layoutalg.algebra.layout import Digits, Layout, flat_digits, mode_names, output_places, trusted
 from layoutalg.diagnostics import Fix
 from layoutalg.diagnostics.arguments import integer, integers, require_countable
@@ -291,12 +291,8 @@ def is_whole(tile: Tile) -> bool:
 
 def may_overlap(tile: Tile) -> bool:
     """False when each stride clears all smaller ones, so that no two elements can share a place."""
-    layout, reach = tile.storage.layout, 0
-    for stride, extent in sorted([(abs(stride), extent) for axis in layout.digits for extent, stride in axis]):
-        if extent > 1 and stride <= reach:
-            return True
-        reach += (extent - 1) * stride
-    return bool(layout.xor) and tile.storage.swizzle is None
+    layout = tile.storage.layout
+    return interleaving(flat_digits(layout)) is not None or (bool(layout.xor) and tile.storage.swizzle is None)
 
 
 def label(tile: Tile, role: str) -> str:
