@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from jax.experimental.pallas.mosaic_gpu import format_tcgen05_sparse_metadata
+
+import ml_dtypes
 
 from benchmarks.measure import Row, duration, report
 from layoutalg import sparse

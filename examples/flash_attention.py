@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental.mosaic.gpu import tcgen05
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
+
 from ml_dtypes import bfloat16
 
 import layoutalg as la

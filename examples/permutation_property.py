@@ -4,8 +4,7 @@ Run it as a script, or under pytest. It needs the `testing` extra.
 """
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import layoutalg as la
 from layoutalg import testing

@@ -8,6 +8,7 @@ import jax
 import jax.experimental.mosaic.gpu as mgpu
 import numpy as np
 from jax.experimental.mosaic.gpu import tcgen05
+
 from ml_dtypes import bfloat16
 
 import layoutalg as la

@@ -1,7 +1,6 @@
 """The strategies keep their promises, and the CuTe reader survives whatever it is given."""
 
-from hypothesis import find, given
-from hypothesis import strategies as st
+from hypothesis import find, given, strategies as st
 
 import layoutalg as la
 from algebra_oracle import attempt, packed_values, values_by_point

@@ -4,8 +4,7 @@ import re
 from contextlib import suppress
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import layoutalg as la
 from effort import effort

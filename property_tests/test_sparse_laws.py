@@ -1,8 +1,7 @@
 """The whole host path of a sparse matrix loses nothing."""
 
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from layoutalg import sparse
 from layoutalg.testing.sparse_strategies import sparse_matrices

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+import ml_dtypes
 
 from layoutalg.cli.files import quoted, reading
 from layoutalg.diagnostics import LayoutError, Report

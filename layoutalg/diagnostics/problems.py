@@ -7,7 +7,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from layoutalg.ir.operations import Kernel, Operation
+    from layoutalg.ir.operations import Copy, Kernel, Mma, ReduceLoad
+    from layoutalg.tiles import Tile
+
+    class Corrected(Copy, Mma, ReduceLoad, Kernel, Tile):  # type: ignore[misc]
+        """To a type checker, whichever of these had the problem. See `layoutalg.algebra.layout.Value`."""
+
 
 Origin = Literal["hardware", "layoutalg", "unconfirmed"]
 Severity = Literal["error", "warning"]
@@ -29,7 +34,7 @@ class Fix(NamedTuple):
     """A changed operation that no longer has the problem. For a malformed value, `op` is the corrected value."""
 
     description: str
-    op: Operation | Kernel | Any
+    op: Corrected | Any
 
 
 FindFixes = Callable[[], Iterable[Fix]]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+
+import ml_dtypes
 
 from layoutalg.diagnostics.rules.scales import SCALES_VALUE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT

@@ -7,8 +7,14 @@ from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digit, Digits
 from layoutalg.algebra.layout import Layout, trusted
-from layoutalg.hardware.memory import TMEM_AXES, TMEM_RADICES, VECTOR_BYTES, WORD_BITS, Swizzle
-from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE
+from layoutalg.hardware.memory import (
+    TMEM_AXES,
+    TMEM_LANE_STRIDE as LANE,
+    TMEM_RADICES,
+    VECTOR_BYTES,
+    WORD_BITS,
+    Swizzle,
+)
 
 DESCRIPTOR_REACH = 1 << 18  # a descriptor's address and strides are below this many bytes
 

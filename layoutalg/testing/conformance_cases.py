@@ -185,10 +185,10 @@ def _operand(rows: int, k: int, dtype: str, width: int = 16, **options: Any) -> 
 
 def _tmem_copies() -> Parts:
     yield "128x256b", Copy(_operand(128, 16, "f16", 32), TmemTile((128, 16), "f16", 2))
-    yield "128x128b", Copy(*(metadata_tile(memory, 128, 128, "bf16") for memory in ("smem", "tmem")))
+    yield "128x128b", Copy(metadata_tile("smem", 128, 128, "bf16"), metadata_tile("tmem", 128, 128, "bf16"))
     yield "twice", Copy(_operand(64, 4, "f32"), TmemTile((64, 4), "f32", layout="B_OPERAND"))
-    yield "folded", Copy(*(scale_tile(memory, 256, 128, folded=True) for memory in ("smem", "tmem")))
-    yield "scales", Copy(*(scale_tile(memory, 128, 128) for memory in ("smem", "tmem")))
+    yield "folded", Copy(scale_tile("smem", 256, 128, folded=True), scale_tile("tmem", 256, 128, folded=True))
+    yield "scales", Copy(scale_tile("smem", 128, 128), scale_tile("tmem", 128, 128))
     yield "four_bits", Copy(_operand(128, 16, "e2m1", padded=True), TmemTile((128, 16), "e2m1", 4))
     yield "six_bits", Copy(_operand(128, 16, "e2m3"), TmemTile((128, 16), "e2m3", 4))
     quarters = Layout({"d0": [(4, 32 << 16)], "d1": [(8, 1)]})

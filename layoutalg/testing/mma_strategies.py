@@ -12,8 +12,7 @@ from layoutalg.diagnostics.arguments import choose
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.hardware.kinds import KINDS, MAX_N, Kind, data_paths
-from layoutalg.hardware.memory import TMEM_AXES, TMEM_RADICES, WORD_BITS, round_up
-from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE
+from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE as LANE, TMEM_RADICES, WORD_BITS, round_up
 from layoutalg.ir.operations import Copy, Mma
 from layoutalg.scales import scale_tile
 from layoutalg.sparse import metadata_tile

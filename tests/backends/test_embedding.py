@@ -2,13 +2,14 @@
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
-import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.mosaic.gpu import tcgen05, utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, nvvm
 from numpy.testing import assert_array_equal
+
+import ml_dtypes
 
 import layoutalg as la
 import layoutalg_mosaic as lam

@@ -6,6 +6,7 @@ import pytest
 from jax.experimental.mosaic.gpu import tcgen05
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import memref
+
 from ml_dtypes import float8_e8m0fnu
 
 import layoutalg as la

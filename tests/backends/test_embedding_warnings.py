@@ -3,11 +3,12 @@
 import warnings
 
 import jax.experimental.mosaic.gpu as mgpu
-import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
+
+import ml_dtypes
 
 import layoutalg as la
 import layoutalg_mosaic as lam

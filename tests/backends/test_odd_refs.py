@@ -7,13 +7,14 @@ import random
 from math import prod
 
 import jax.experimental.mosaic.gpu as mgpu
-import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, memref
 from numpy.testing import assert_array_equal
+
+import ml_dtypes
 
 import layoutalg as la
 import layoutalg_mosaic as lam

@@ -1,8 +1,9 @@
 """`layoutalg demo`: the whole path, and that it can fail."""
 
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from command_line import run, run_json

@@ -4,9 +4,10 @@ import errno
 import pickle
 import zipfile
 
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from command_line import run, run_json

@@ -1,8 +1,9 @@
 """Quantisation at both ends of each format's range."""
 
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from layoutalg.scales import dequantize, quantize

@@ -1,9 +1,10 @@
 """Scale tiles, their host format and quantisation."""
 
 import jax
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from layoutalg.scales import dequantize, format_scales, quantize, scale_tile, unformat_scales

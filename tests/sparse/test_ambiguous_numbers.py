@@ -1,8 +1,9 @@
 """Integers that may be bits, numbers that float64 rounds, and signs that a type lacks."""
 
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from layoutalg import sparse

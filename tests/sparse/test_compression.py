@@ -3,9 +3,10 @@
 import itertools
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from layoutalg import sparse

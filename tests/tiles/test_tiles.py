@@ -2,10 +2,11 @@
 
 import pickle
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+
+import ml_dtypes
 
 import layoutalg as la
 

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import core, state
-from jax._src.pallas.mosaic_gpu import core as gpu_core
-from jax._src.pallas.mosaic_gpu import lowering
+from jax._src.pallas.mosaic_gpu import core as gpu_core, lowering
 from jax._src.state import primitives as state_primitives
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import layouts

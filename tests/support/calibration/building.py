@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
-import ml_dtypes
 import numpy as np
 from jax.experimental.mosaic.gpu import tcgen05
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu
+
+import ml_dtypes
 
 DTYPES = {
     "f32": np.float32,
