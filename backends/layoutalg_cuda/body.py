@@ -75,7 +75,7 @@ class Body:
                 self.register, (instruction.result, instruction.if_true, instruction.if_false)
             )
             return [f"{result} = {self._index(instruction.condition)} ? {if_true} : {if_false};"]
-        ptx = inline_ptx(instruction, self.buffers)
+        ptx = inline_ptx(instruction, self.buffers, threads=self.program.threads)
         results = [self.register(register) for register in ptx.results]
         if isinstance(instruction, ir.TmemLocate):
             results = [self._locate()]
@@ -163,7 +163,8 @@ class Body:
                 self.lines += ["unsigned cta;", 'asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(cta));', "cta &= 1u;"]
             else:
                 alone = {"thread": "threadIdx.x", "$barrier": "1u"}
-                in_block = {"thread": f"{_THREAD_IN_BLOCK} % 128u", "$barrier": f"{_THREAD_IN_BLOCK} / 128u + 1u"}
+                size = f"{self.program.threads}u"
+                in_block = {"thread": f"{_THREAD_IN_BLOCK} % {size}", "$barrier": f"{_THREAD_IN_BLOCK} / {size} + 1u"}
                 value = (alone if self.program.standalone else in_block)[name]
                 self.lines.append(f"const unsigned {identifier} = {value};")
         return self.variables[name]

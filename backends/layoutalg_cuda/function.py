@@ -23,10 +23,15 @@ def function_text(program: ir.Program, name: str, purpose: list[str], report: Re
     if program.standalone:
         cluster = f" __cluster_dims__({program.cta_group}, 1, 1)" if program.cta_group > 1 else ""
         blocks = "1 block" if program.cta_group == 1 else f"{program.cta_group} blocks"
-        usage = f"Launch {blocks} of 128 threads with {program.shared_bytes} bytes of dynamic shared memory."
-        start = f'extern "C" __global__ void __launch_bounds__(128){cluster} {name}('
+        usage = (
+            f"Launch {blocks} of {program.threads} threads with {program.shared_bytes} bytes of dynamic shared memory."
+        )
+        start = f'extern "C" __global__ void __launch_bounds__({program.threads}){cluster} {name}('
     else:
-        usage = "All 128 threads of a warpgroup call this together, once whatever wrote its operands has finished."
+        usage = (
+            f"All {program.threads} threads of a warpgroup call this together, "
+            "once whatever wrote its operands has finished."
+        )
         if any(isinstance(one, ir.Barrier) and one.scope == "warpgroup" for one in program.instructions):
             usage += " Warpgroup w of the block uses named barrier w + 1."
         start = f"__device__ __forceinline__ void {name}("
@@ -51,7 +56,8 @@ def function_text(program: ir.Program, name: str, purpose: list[str], report: Re
 
 def _is_issued(program: ir.Program) -> bool:
     """Whether this is a bare MMA or `tcgen05.cp`, which one thread issues."""
-    return not program.standalone and any(isinstance(one, ir.TmemMma | ir.TmemCopy) for one in program.instructions)
+    effects = (effect for instruction in program.instructions for effect in instruction.effects)
+    return not program.standalone and any(effect.asynchronous for effect in effects)
 
 
 class _Function:
@@ -79,7 +85,9 @@ class _Function:
         variables = {name: self._variable(name) for name in program.variables}
         if self.warp:  # the plan issues where `thread` is 0
             variables["thread"] = "thread"
-            self.prologue.append(f"const unsigned thread = ({_THREAD_IN_BLOCK} % 128u) ^ {32 * self.warp}u;")
+            self.prologue.append(
+                f"const unsigned thread = ({_THREAD_IN_BLOCK} % {program.threads}u) ^ {32 * self.warp}u;"
+            )
 
         # An output may be the same array as an input, so inputs that pass straight through are read before any write.
         passing = sorted({register for _, held in outputs for register in held} & registers.keys())

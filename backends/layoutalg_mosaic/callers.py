@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutalg.backend import BAD_ARGUMENT
-from layoutalg_mosaic._jax import Value, arith, ir
+from layoutalg_mosaic._jax import Value, arith, ir, utils
 from layoutalg_mosaic.analysis import constant_of, maker_of
 
-WARP, WARPGROUP = 32, 128
+WARP, WARPGROUP = utils.WARP_SIZE, utils.WARPGROUP_SIZE
 _LARGEST_BLOCK = (1024, 1, 1)
 _DEPTH = 64
 

@@ -18,7 +18,7 @@ from layoutalg_mosaic.views import check_start
 
 def jax_function(
     kernel: Any, *, target: str | None = None, scratch_bytes: int | None = None
-) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+) -> Callable[[Mapping[str, Any]], dict[str, jax.Array]]:
     """A Kernel, or `Kernel.around` an operation, as a function for `jax.jit`. By default it is for the GPU at hand.
 
     The function takes a dict with an array for each global tile and an integer for each `DynamicSlice`, and returns a

@@ -14,7 +14,7 @@ from layoutalg.ir import Program
 from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import Value, arith, func, ir, jax, llvm, mgpu, utils
 from layoutalg_mosaic.compiler import compile_bytecode, require_compiler
-from layoutalg_mosaic.operands import GLOBAL, WARPGROUP, constant, inline_asm, integer
+from layoutalg_mosaic.operands import GLOBAL, constant, inline_asm, integer
 from layoutalg_mosaic.translation import translate_program
 
 # Mosaic declares one byte of static shared memory, aligned to 16, which counts against the CTA's limit.
@@ -79,7 +79,7 @@ def build_kernel(program: Program, shapes: Sequence[Any], written: Sequence[int]
     kernel = mgpu.as_gpu_kernel(
         body,
         grid,
-        (WARPGROUP, 1, 1),
+        (program.threads, 1, 1),
         tuple(shapes[number] for number in order[:inputs]),
         () if written else (jax.ShapeDtypeStruct((1,), np.uint8),),  # XLA drops a call that has no result
         jax.ShapeDtypeStruct((max(program.shared_bytes, 1),), np.uint8),

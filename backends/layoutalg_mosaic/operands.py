@@ -15,7 +15,6 @@ from layoutalg.ir import Address, Binary, Index, Program, SharedMatrix, translat
 from layoutalg_mosaic._jax import Value, arith, convergent_asm, enclosing_module, gpu, ir, llvm, nvvm
 
 GLOBAL, SHARED, TMEM = 1, 3, 6  # NVVM's address spaces
-WARPGROUP = 128
 
 _COLLECTIVE = re.compile(r"\.(?:aligned|sync)\b|\bbar(?:rier)?\.")
 _NATIVE = {"+": arith.addi, "&": arith.andi, "^": arith.xori, ">>": arith.shrui}
@@ -146,9 +145,9 @@ class Operands:
         if self.program.standalone:
             return {"thread": nvvm.read_ptx_sreg_tid_x, "$barrier": lambda: constant(1)}[name]()
         if name == "thread":
-            return arith.andi(_thread_in_block(), constant(WARPGROUP - 1))
+            return arith.remui(_thread_in_block(), constant(self.program.threads))
         # As in Mosaic GPU, barrier 0 is the block's and each warpgroup has the next.
-        return arith.addi(arith.divui(_thread_in_block(), constant(WARPGROUP)), constant(1))
+        return arith.addi(arith.divui(_thread_in_block(), constant(self.program.threads)), constant(1))
 
     def _combine(self, op: str, left: Value, right: Value) -> Value:
         if op in _NATIVE:

@@ -21,13 +21,13 @@ __all__ = ["layout_of", "load", "store", "to_layout"]
 
 
 @blaming()
-def layout_of(layout: Any, shape: tuple[int, ...]) -> Any:
+def layout_of(layout: Any, shape: tuple[int, ...]) -> FixedLayout:
     """Any register layout as one that `plgpu.layout_cast` and `plgpu.load` take, for an array of `shape`."""
     return FixedLayout(embedding.jax_layout(layout, la.Fragment(shape, "u32", layout)))
 
 
 @blaming()
-def to_layout(x: Any, layout: Any, scratch: Any = None, *, source: Any) -> Any:
+def to_layout(x: Any, layout: Any, scratch: Any = None, *, source: Any) -> jax.Array:
     """`x`, which has the layout `source`, in `layout`."""
     target = layout_of(layout, _shape_of(x))
     result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, target)
@@ -37,7 +37,7 @@ def to_layout(x: Any, layout: Any, scratch: Any = None, *, source: Any) -> Any:
 
 
 @blaming()
-def load(ref: Any, layout: Any, index: Any = None, scratch: Any = None) -> Any:
+def load(ref: Any, layout: Any, index: Any = None, scratch: Any = None) -> jax.Array:
     """`ref[index]` in `layout`, for a ref in TMEM. Call `plgpu.wait_load_tmem` before overwriting what it read.
 
     `index` holds slices, `pl.ds` or `layoutalg_mosaic.dynamic_slice`, along rows as well as columns.

@@ -65,7 +65,7 @@ def _emit_all(operands: Operands, instructions: Iterable[plan.Instruction]) -> N
 
 
 def _inline(operands: Operands, instruction: plan.Instruction) -> list[Value]:
-    ptx = inline_ptx(instruction, operands.buffers)
+    ptx = inline_ptx(instruction, operands.buffers, threads=operands.program.threads)
     values = [operands.value(operand) for operand in ptx.operands]
     if isinstance(instruction, plan.TmemLocate):
         (allocation,) = inline_asm(ptx.text, values, 1)
@@ -125,7 +125,7 @@ def _control(operands: Operands, instruction: plan.Instruction) -> list[Value] |
         case plan.ProxyFence():
             nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
         case plan.Barrier("warpgroup"):
-            nvvm.barrier(barrier_id=index(plan.Variable("$barrier")), number_of_threads=index(128))
+            nvvm.barrier(barrier_id=index(plan.Variable("$barrier")), number_of_threads=index(operands.program.threads))
         case plan.Barrier("cluster"):
             nvvm.cluster_arrive(aligned=True)
             nvvm.cluster_wait(aligned=True)

@@ -11,13 +11,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 
+import numpy as np
+
 from layoutalg.backend.ptx import inline_ptx
 from layoutalg.diagnostics.rules.backends import COLLECTIVE_MISMATCH
 from layoutalg.ir.index import Index, evaluate
 from layoutalg.ir.instructions import results_of
 from layoutalg.ir.program import Program
 
-_THREADS = 128
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"', re.S)
 _OPCODE = re.compile(r"(?<![\w.%$])[a-z]\w*(?:\.[\w:]+)+")
 _FIRST_QUALIFIER = re.compile(r"\.(?:sync|aligned|cta_group|release|acquire|relaxed)\b")
@@ -47,7 +48,7 @@ def check_collectives(program: Program, ptx: str) -> None:
     for instruction in program.instructions:
         if names := collectives_in(inline_ptx(instruction, buffers).text):
             planned += names
-            if not results_of(instruction) and _surely_runs(instruction.when, program.cta_group):
+            if not results_of(instruction) and _surely_runs(instruction.when, program):
                 required += names
     found = collectives_in(ptx)
     if wrong := sorted({*(found - planned), *(required - found)}):
@@ -57,11 +58,9 @@ def check_collectives(program: Program, ptx: str) -> None:
         )
 
 
-def _surely_runs(when: Index, ctas: int) -> bool:
+def _surely_runs(when: Index, program: Program) -> bool:
     """Whether `when` holds in some thread, whatever is given at run time."""
-    import numpy as np
-
-    cta, thread = np.indices((ctas, _THREADS), np.int64)
+    cta, thread = np.indices((program.cta_group, program.threads), np.int64)
     try:
         return bool(np.any(evaluate(when, {"cta": cta, "thread": thread})))
     except KeyError:  # it depends on a run-time variable

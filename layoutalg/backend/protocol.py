@@ -14,7 +14,11 @@ from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware import target_of
 from layoutalg.ir.instructions import FarAddress
-from layoutalg.ir.program import Program
+from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.ir.plan import Plan
+from layoutalg.ir.program import MBARRIER, Program
+
+Plannable = Plan | Operation | Kernel | Program
 
 
 def _names(values: Any) -> frozenset[str] | None:
@@ -88,16 +92,16 @@ class Backend(Protocol):
     @property
     def capabilities(self) -> Capabilities: ...
 
-    def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
+    def source(self, what: Plannable, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
         """Source text: a whole kernel for a Kernel, and otherwise a function to call from someone's own."""
 
-    def compile(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> Compiled:
+    def compile(self, what: Plannable, *, target: str | None = None, scratch_bytes: int | None = None) -> Compiled:
         """A kernel that can be run. A bare operation is wrapped by `Kernel.around`."""
 
 
 def program_for(
     backend: Backend,
-    what: Any,
+    what: Plannable,
     *,
     standalone: bool = False,
     target: str | None = None,
@@ -133,14 +137,16 @@ def _excess_shared_bytes(backend: Backend, program: Program) -> int:
     return program.shared_bytes + backend.capabilities.reserved_shared_bytes - target_of(program.target).shared_bytes
 
 
-def _plan(what: Any, standalone: bool, target: str | None, scratch_bytes: int | None) -> Any:
-    if isinstance(what, la.Plan):
+def _plan(what: Plan | Operation | Kernel, standalone: bool, target: str | None, scratch_bytes: int | None) -> Plan:
+    barrier = False
+    if isinstance(what, Plan):
         if target is None and scratch_bytes is None and (what.program.standalone or not standalone):
             return what
         # Planning again, with no more scratch than this plan took, keeps its route.
         target = what.program.target if target is None else target
         scratch_bytes = what.scratch_bytes if scratch_bytes is None else scratch_bytes
+        barrier = not standalone and any(buffer.name == MBARRIER for buffer in what.program.buffers)
         what = what.op
-    if standalone and not isinstance(what, la.Kernel):
-        what = la.Kernel.around(what)
-    return la.plan(what, target="sm_100a" if target is None else target, scratch_bytes=scratch_bytes)
+    if standalone and not isinstance(what, Kernel):
+        what = Kernel.around(what)
+    return la.plan(what, target="sm_100a" if target is None else target, scratch_bytes=scratch_bytes, barrier=barrier)

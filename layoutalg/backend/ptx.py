@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.memory import THREADS
 from layoutalg.ir import instructions as ops
 from layoutalg.ir.index import Binary, Index, Lookup, Variable
 from layoutalg.ir.program import Buffer
@@ -63,8 +64,8 @@ def pointer_to(address: ops.Address, buffers: Mapping[str, Buffer]) -> tuple[Poi
     return Pointer(space, name, offset), 0
 
 
-def inline_ptx(instruction: ops.Instruction, buffers: Mapping[str, Buffer]) -> InlinePtx:
-    """The PTX of `instruction`, without its `when`. `buffers` are the program's, by name.
+def inline_ptx(instruction: ops.Instruction, buffers: Mapping[str, Buffer], *, threads: int = THREADS) -> InlinePtx:
+    """The PTX of `instruction`, without its `when`. `buffers` are the program's, by name, and so is `threads`.
 
     `Barrier`, `TmemLocate` and `TmemFree` use state that the backend keeps, as two more variables: `$barrier`, the
     warpgroup's barrier number, and `$tmem`, which `TmemLocate` sets through `$0`.
@@ -76,7 +77,7 @@ operands=(3, Variable(name='thread')), pure=False)
     results = ops.results_of(instruction)
     writer = _Writer(buffers, 1 if isinstance(instruction, ops.TmemLocate) else len(results))
     pure = writer.arithmetic(instruction)
-    text = pure or writer.access(instruction) or writer.tensor(instruction) or writer.control(instruction)
+    text = pure or writer.access(instruction) or writer.tensor(instruction) or writer.control(instruction, threads)
     if text is None:
         raise BAD_ARGUMENT.error(f"{instruction!r} is not an instruction of a plan")
     if writer.address_setup:
@@ -228,7 +229,7 @@ class _Writer:
         operands += [self.at(scale) for scale in (mma.a_scale, mma.b_scale) if scale]
         return f"{opcode} {', '.join(operands)}, {int(mma.accumulate)};"
 
-    def control(self, instruction: ops.Instruction) -> str | None:
+    def control(self, instruction: ops.Instruction, threads: int) -> str | None:
         match instruction:
             case ops.TmemAllocate(slot, columns, cta_group):
                 return f"tcgen05.alloc.{_group(cta_group)}.sync.aligned.shared::cta.b32 {self.at(slot)}, {columns};"
@@ -246,7 +247,7 @@ class _Writer:
             case ops.ProxyFence():
                 return "fence.proxy.async.shared::cta;"
             case ops.Barrier("warpgroup"):
-                return f"bar.sync {self.operand(Variable('$barrier'))}, 128;"
+                return f"bar.sync {self.operand(Variable('$barrier'))}, {threads};"
             case ops.Barrier("cluster"):
                 return "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
             case ops.MbarrierInit(address, arrivals):

@@ -44,4 +44,4 @@ from .instructions import (
 )
 from .operations import Copy as Copy, Kernel as Kernel, Mma as Mma, Operation as Operation, ReduceLoad as ReduceLoad
 from .plan import Plan as Plan
-from .program import SCRATCH as SCRATCH, Binding as Binding, Buffer as Buffer, Program as Program
+from .program import MBARRIER as MBARRIER, SCRATCH as SCRATCH, Binding as Binding, Buffer as Buffer, Program as Program

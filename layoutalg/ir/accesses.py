@@ -8,43 +8,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.hardware.memory import LANES, THREADS, VECTOR_BYTES
+from layoutalg.hardware.memory import LANES
+from layoutalg.ir.effects import MatrixRows, ThreadBytes
 from layoutalg.ir.index import Index, evaluate
-from layoutalg.ir.instructions import Load, LoadMatrix, Reduce, Store, StoreMatrix
+from layoutalg.ir.instructions import Address
 from layoutalg.ir.program import Program
 
-Access = Load | Store | Reduce | LoadMatrix | StoreMatrix
-_ROWS_A_REGISTER = 8
 
+class ThreadValues:
+    """Evaluates index expressions for every thread of a program, CTA by CTA, with run-time starts at 0."""
 
-class Threads:
-    """Evaluates index expressions for every thread of `ctas` CTAs, with run-time starts at 0."""
-
-    def __init__(self, ctas: int, variables: tuple[str, ...]) -> None:
-        self.numbers = np.arange(THREADS * ctas)
-        cta, thread = np.divmod(self.numbers, THREADS)
-        self._variables = {**dict.fromkeys(variables, 0), "thread": thread, "cta": cta}
+    def __init__(self, program: Program) -> None:
+        cta, thread = np.divmod(np.arange(program.threads * program.cta_group), program.threads)
+        self._lanes = thread % LANES
+        self._variables = {**dict.fromkeys(program.variables, 0), "thread": thread, "cta": cta}
         self._done: dict[Index, Any] = {}
 
     def values(self, index: Index) -> NDArray[np.int64]:
-        return np.broadcast_to(evaluate(index, self._variables, self._done), self.numbers.shape)
+        return np.broadcast_to(evaluate(index, self._variables, self._done), self._lanes.shape)
 
-    def offsets(self, access: Access) -> tuple[NDArray[np.int64], int]:
-        """Each thread's offset, or -1 if it gives none, and the bytes at each."""
-        gives = self.values(access.when) != 0
-        if isinstance(access, LoadMatrix | StoreMatrix):
-            registers = access.results if isinstance(access, LoadMatrix) else access.sources
-            gives, size = gives & (self.numbers % LANES < _ROWS_A_REGISTER * len(registers)), VECTOR_BYTES
-        else:
-            size = access.size
-        return np.where(gives, self.values(access.address.offset), -1), size
+    def offsets(self, address: Address, region: ThreadBytes | MatrixRows, when: Index) -> NDArray[np.int64]:
+        """Each thread's offset, or -1 if it gives none."""
+        gives = self.values(when) != 0
+        if isinstance(region, MatrixRows):
+            gives &= self._lanes < region.rows
+        return np.where(gives, self.values(address.offset), -1)
 
 
 def shared_accesses(program: Program) -> Iterator[tuple[int, NDArray[np.int64], int]]:
-    """For each access to shared memory: its index, each thread's address (negative for none), and the size."""
-    threads = Threads(1, program.variables)
+    """For each access to shared memory by the first CTA: its index, each thread's address or -1, and the size."""
+    threads = ThreadValues(program)
     bases = {buffer.name: buffer.offset for buffer in program.buffers}
     for at, instruction in enumerate(program.instructions):
-        if isinstance(instruction, Access) and instruction.address.space == "shared":
-            offsets, size = threads.offsets(instruction)
-            yield at, np.where(offsets >= 0, offsets + bases[instruction.address.buffer], -1), size
+        for address, region, *_ in instruction.effects:
+            if address.space == "shared" and isinstance(region, ThreadBytes | MatrixRows):
+                offsets = threads.offsets(address, region, instruction.when)[: program.threads]
+                yield at, np.where(offsets >= 0, offsets + bases[address.buffer], -1), region.size
+
+
+def Threads(ctas: int, variables: tuple[str, ...]) -> ThreadValues:
+    return ThreadValues(Program((), variables=variables, cta_group=ctas))

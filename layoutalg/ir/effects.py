@@ -10,6 +10,8 @@ from collections.abc import Hashable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+from layoutalg.hardware.memory import VECTOR_BYTES
+
 if TYPE_CHECKING:
     from layoutalg.ir.instructions import Address
 
@@ -46,6 +48,7 @@ class MatrixRows(NamedTuple):
     """The first `rows` lanes of a warp each give the address of 16 bytes, which other lanes then touch."""
 
     rows: int
+    size: int = VECTOR_BYTES
 
 
 class TmemCells(NamedTuple):
@@ -86,3 +89,8 @@ class Effect(NamedTuple):
     @property
     def writes(self) -> bool:
         return self.mode is not Mode.READ
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether one thread issues it, and another unit of the GPU carries it out."""
+        return self.proxy is Proxy.ASYNC

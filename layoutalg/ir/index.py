@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import attrs
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 T = TypeVar("T")
 WORD_MASK = 0xFFFFFFFF
@@ -27,7 +30,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 @attrs.frozen(cache_hash=True)
 class Variable:
-    """`thread` (0 to 127 within the warpgroup), `cta` (0 or 1 within the pair), or the name of a `DynamicSlice`."""
+    """`thread` (from 0, among `Program.threads`), `cta` (0 or 1 within the pair), or the name of a `DynamicSlice`."""
 
     name: str
 
@@ -95,6 +98,11 @@ def binary(op: str, left: Index, right: Index) -> Index:
     return Binary(op, left, right)
 
 
+def issuer(cta_group: int) -> Index:
+    """The condition that picks the one thread that issues `tcgen05.mma`, `.cp` and `.commit`."""
+    return binary("==", THREAD if cta_group == 1 else binary("+", THREAD, CTA), 0)
+
+
 def translate(
     index: Index,
     *,
@@ -121,9 +129,9 @@ def translate(
     return visit(index)
 
 
-def evaluate(index: Index, variables: Mapping[str, Any], done: dict[Index, Any] | None = None) -> Any:
+def evaluate(index: Index, variables: Mapping[str, Any], done: dict[Index, Any] | None = None) -> Any | NDArray[Any]:
     """The value of `index`, where variables are integers or int64 arrays."""
-    import numpy as np
+    import numpy as np  # noqa: PLC0415 - check loads no NumPy
 
     return translate(
         index,

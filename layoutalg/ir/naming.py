@@ -1,15 +1,17 @@
-"""Names for the tiles of a bare operation, and the kernel that feeds and drains it."""
+"""Names for the tiles of a bare operation."""
 
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from layoutalg.ir.operations import Copy, Operation
-from layoutalg.tiles import GmemTile, Tile
-from layoutalg.tiles.tile import is_whole, renamed
+from layoutalg.tiles import Tile
+from layoutalg.tiles.tile import renamed
 
-OperationT = TypeVar("OperationT", bound=Operation)
+if TYPE_CHECKING:
+    from layoutalg.ir.operations import Operation
+
+OperationT = TypeVar("OperationT", bound="Operation")
 
 
 def name_of(tile: Tile) -> str:
@@ -34,22 +36,3 @@ def with_names(op: OperationT) -> OperationT:
     for role, tile in tiles.items():
         names.setdefault(id(tile.storage), tile.name or fresh_name(role, taken))
     return op.map_tiles(lambda tile: renamed(tile, names[id(tile.storage)]))
-
-
-def harness(op: Operation) -> list[Operation]:
-    op = with_names(op)
-    taken = {tile.name for tile in op.tiles.values()}
-
-    def on_chip(tiles: list[Tile]) -> list[Tile]:
-        return list({tile.name: tile.parent for tile in tiles if not isinstance(tile, GmemTile)}.values())
-
-    def mirror(tile: Tile, suffix: str, broadcast: bool = False) -> GmemTile:
-        strides = (0,) * len(tile.shape) if broadcast else None
-        return GmemTile(tile.shape, tile.dtype, strides=strides, name=fresh_name(f"{tile.name}_{suffix}", taken))
-
-    filled = on_chip([*op.reads, *(tile for tile in op.writes if not is_whole(tile))])
-    return [
-        *(Copy(mirror(tile, "in", tile.storage.splat), tile) for tile in filled if tile.storage.value is None),
-        op,
-        *(Copy(tile, mirror(tile, "out")) for tile in on_chip(list(op.writes))),
-    ]

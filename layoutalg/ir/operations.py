@@ -10,7 +10,9 @@ import attrs
 
 from layoutalg.diagnostics.arguments import choose, flag, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.tiles import Tile
+from layoutalg.ir.naming import fresh_name, with_names
+from layoutalg.tiles import GmemTile, Tile
+from layoutalg.tiles.tile import is_whole
 from layoutalg.tiles.views import subscript
 
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
@@ -235,11 +237,9 @@ class Kernel:
         Unnamed tiles take their argument's name. An operand `x` that is not in global memory is filled from a
         row-major global tile `x_in` where its old value matters, and is saved whole to `x_out` if it is written.
         """
-        from layoutalg.ir.naming import harness
-
         if not isinstance(op, Operation | Kernel):
             raise BAD_ARGUMENT.error(f"expected an operation or a Kernel, not {shown(op)}")
-        return op if isinstance(op, Kernel) else cls(harness(op))
+        return op if isinstance(op, Kernel) else cls(_harness(op))
 
     @property
     def tiles(self) -> dict[str, Tile]:
@@ -261,3 +261,23 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel([{', '.join(map(_Printer(self.ops).operation, self.ops))}])"
+
+
+def _harness(op: Operation) -> list[Operation]:
+    """`op`, between the copies that feed it from global memory and drain it there."""
+    op = with_names(op)
+    taken = {tile.name for tile in op.tiles.values()}
+
+    def on_chip(tiles: list[Tile]) -> list[Tile]:
+        return list({tile.name: tile.parent for tile in tiles if not isinstance(tile, GmemTile)}.values())
+
+    def mirror(tile: Tile, suffix: str, broadcast: bool = False) -> GmemTile:
+        strides = (0,) * len(tile.shape) if broadcast else None
+        return GmemTile(tile.shape, tile.dtype, strides=strides, name=fresh_name(f"{tile.name}_{suffix}", taken))
+
+    filled = on_chip([*op.reads, *(tile for tile in op.writes if not is_whole(tile))])
+    return [
+        *(Copy(mirror(tile, "in", tile.storage.splat), tile) for tile in filled if tile.storage.value is None),
+        op,
+        *(Copy(tile, mirror(tile, "out")) for tile in on_chip(list(op.writes))),
+    ]

@@ -6,8 +6,11 @@ from collections import Counter
 
 import attrs
 
+from layoutalg import _late
 from layoutalg.diagnostics import Report
 from layoutalg.diagnostics.problems import printable
+from layoutalg.hardware import costs
+from layoutalg.ir import json_writer
 from layoutalg.ir.instructions import Instruction, TmemAllocate
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.program import SCRATCH, Binding, Program
@@ -61,16 +64,14 @@ class Plan:
     @property
     def bank_conflicts(self) -> int:
         """The extra passes through shared memory that bank conflicts cost a warp. 0 means that there are none."""
-        from layoutalg.hardware.banks import conflicts
-        from layoutalg.ir.accesses import shared_accesses
+        from layoutalg.hardware.banks import conflicts  # noqa: PLC0415 - loads NumPy
+        from layoutalg.ir.accesses import shared_accesses  # noqa: PLC0415 - loads NumPy
 
         return sum(conflicts(addresses[None], size) for _, addresses, size in shared_accesses(self.program))
 
     @property
     def cost(self) -> int:
         """By the weights of `layoutalg.hardware.costs`."""
-        from layoutalg.hardware import costs
-
         issued = sum(costs.cost_of(instruction.NAME) for instruction in self.instructions)
         return issued + costs.BANK_CONFLICT * self.bank_conflicts
 
@@ -90,21 +91,15 @@ class Plan:
         return "\n".join(map(printable, [*lines, f"cost {self.cost}, {totals}, {self.tmem_columns} TMEM columns"]))
 
     def to_json(self) -> str:
-        from layoutalg.ir.plan_json import write
-
-        return write(self)
+        return json_writer.write(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
         """Reads what `to_json` wrote, in this release or an earlier one, and checks and verifies it again."""
-        from layoutalg.planning.planner import restore
-
-        return restore(text)
+        return _late.restore_plan(text)
 
     def _repr_svg_(self) -> str:
-        from layoutalg.viz import svg
-
-        return svg(self)
+        return _late.svg(self)
 
     def __repr__(self) -> str:
         return f"<Plan for {self.target}: {_listed(self.counts())}>"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import attrs
 
-from layoutalg._pickles import gained_fields
+from layoutalg._pickles import GAINED, gained_fields
 from layoutalg.hardware.memory import LANES, WARPS
 from layoutalg.ir.instructions import Instruction, Register, Space
 
 SCRATCH = "$scratch"  # shared memory that a plan may overwrite
+MBARRIER = "$mbarrier"  # the caller's mbarrier, at which a bare operation arrives when it has finished
 CONTROL = "$control"  # a Kernel's mbarrier, and the slot for its TMEM address
 
 
@@ -56,7 +57,7 @@ class Program:
     target: str = "sm_100a"
     cta_group: int = 1
     standalone: bool = False
-    warps: int = attrs.field(default=WARPS, kw_only=True)
+    warps: int = attrs.field(default=WARPS, kw_only=True, metadata=GAINED)
 
     @property
     def threads(self) -> int:

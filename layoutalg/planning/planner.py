@@ -6,7 +6,7 @@ the whole program is run on the simulator before anyone gets it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -18,17 +18,17 @@ from layoutalg.diagnostics.rules.kernels import PLAN_WRONG
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.ir import plan_json
-from layoutalg.ir.instructions import Address, Barrier, Instruction
+from layoutalg.ir.instructions import Address
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan, Step
-from layoutalg.ir.program import CONTROL, SCRATCH, Binding, Buffer, Program
+from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
 from layoutalg.planning import dynamic, tmem_alignment
 from layoutalg.planning.checking import Settled, check, operations_of, settle
 from layoutalg.planning.lowerings.base import RegisterFile
 from layoutalg.planning.lowerings.dispatch import lowering_of
 from layoutalg.planning.placement import CONTROL_BYTES, tile_buffers
-from layoutalg.planning.synchronisation import Synchroniser
+from layoutalg.planning.synchronisation import synchronise
 from layoutalg.tiles import Fragment
 from layoutalg.tiles.tile import is_whole
 from layoutalg.verify.interface import Mismatch
@@ -38,7 +38,6 @@ from layoutalg.verify.trials import verify
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-BARRIER = "$barrier"
 _MBARRIER_BYTES = 8
 
 
@@ -48,7 +47,7 @@ def plan(
     """Instructions that do `op`, verified on the simulator. Raises `LayoutError`, with `check`'s report, if none can.
 
     It also refuses a copy whose instructions turn out too many, which `check` cannot see. With `barrier`, a bare MMA
-    or `tcgen05.cp` arrives at its caller's mbarrier, the buffer `ir.BARRIER`, once it has finished.
+    or `tcgen05.cp` arrives at its caller's mbarrier, the buffer `ir.MBARRIER`, once it has finished.
 
     >>> from layoutalg import Copy, Fragment, TmemTile
     >>> plan(Copy(TmemTile((128, 64), "f32"), Fragment((128, 64), "f32", "TCGEN05"))).counts()
@@ -127,8 +126,8 @@ def expand(settled: Settled) -> Plan:
     if places.control is not None and standalone:
         buffers.append(Buffer(CONTROL, "shared", CONTROL_BYTES, CONTROL_BYTES, places.control))
     elif places.control is not None:
-        buffers.append(Buffer(BARRIER, "shared", _MBARRIER_BYTES, _MBARRIER_BYTES, places.control))
-        bodies = [lowering_of(ops[0]).signalling(bodies[0], Address("shared", BARRIER, 0), setting)]
+        buffers.append(Buffer(MBARRIER, "shared", _MBARRIER_BYTES, _MBARRIER_BYTES, places.control))
+        bodies = [lowering_of(ops[0]).signalling(bodies[0], Address("shared", MBARRIER, 0), setting)]
     if scratch := max(one.scratch_bytes for one in expansions):
         buffers.append(Buffer(SCRATCH, "shared", scratch, VECTOR_BYTES, places.free.start))
 
@@ -144,24 +143,9 @@ def expand(settled: Settled) -> Plan:
         standalone,
         warps=setting.warps,
     )
-    instructions, stops = _synchronised(frame, ops, bodies, places.tmem.columns)
+    instructions, stops = synchronise(frame, ops, bodies, places.tmem.columns)
     steps = map(Step, stops, outputs, (tuple(one.notes) for one in expansions))
     return Plan(named, attrs.evolve(frame, instructions=instructions), tuple(steps), report)
-
-
-def _synchronised(
-    frame: Program, ops: Sequence[Operation], bodies: Sequence[Sequence[Instruction]], tmem_columns: int
-) -> tuple[tuple[Instruction, ...], list[int]]:
-    instructions, stops = list(bodies[0]), [len(bodies[0])]
-    if frame.standalone or len({tile.name for tile in ops[0].tiles.values()}) == 1:
-        synchroniser = Synchroniser(frame.buffers, frame.cta_group, frame.variables, tmem_columns * frame.standalone)
-        for op, body in zip(ops, bodies, strict=True):
-            (synchroniser.add_movement if lowering_of(op).USES_SCRATCH else synchroniser.add_tensor_core)(op, body)
-        instructions, stops = synchroniser.finish()
-    if not frame.standalone and any(buffer.name == SCRATCH for buffer in frame.buffers):
-        instructions.append(Barrier())  # the caller may reuse the scratch at once
-        stops[-1] += 1
-    return tuple(instructions), stops
 
 
 def _bind_inputs(op: Operation, registers: RegisterFile) -> Iterator[Binding]:

@@ -6,14 +6,14 @@ from typing import Any
 
 import attrs
 
-from layoutalg.ir.index import CTA, THREAD, binary
+from layoutalg.ir.index import binary, issuer
 from layoutalg.ir.instructions import Instruction, with_offsets
 from layoutalg.planning import movement
 from layoutalg.tiles import DynamicSlice
 
 
 def by_one_thread(instructions: list[Instruction], cta_group: int) -> list[Instruction]:
-    when = binary("==", THREAD if cta_group == 1 else binary("+", THREAD, CTA), 0)
+    when = issuer(cta_group)
     return [attrs.evolve(instruction, when=when) for instruction in instructions]
 
 

@@ -1,0 +1,1 @@
+from .waits import synchronise as synchronise

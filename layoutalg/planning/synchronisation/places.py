@@ -1,0 +1,110 @@
+"""The places that an effect touches, as indices into an array that stands for a memory.
+
+A place is a byte of a shared or global buffer, or a cell of TMEM: one column of 16 lanes. TMEM is one memory, since
+tiles reuse each other's columns. A global buffer may be huge, so its 16-byte vectors are numbered as they are first
+touched: after accesses at bytes 4096 and 32, those are places 0 and 16.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.hardware import memory as hw
+from layoutalg.hardware.transfers import tmem_transfer
+from layoutalg.ir.accesses import ThreadValues
+from layoutalg.ir.effects import Effect, MatrixRows, OperandView, ThreadBytes, TmemCells
+from layoutalg.ir.index import Index
+from layoutalg.ir.instructions import FarAddress
+from layoutalg.ir.operations import Operation
+from layoutalg.ir.program import Buffer, Program
+from layoutalg.tiles import Tile, tables
+from layoutalg.tiles.tile import is_whole
+
+Array = NDArray[np.int64]
+_TMEM = "$tmem"
+_TMEM_GRID = (hw.TMEM_LANES // hw.TMEM_HALF_QUARTER, hw.TMEM_COLUMNS)
+_EVERYWHERE = slice(None)
+
+
+class Footprint(NamedTuple):
+    memory: str
+    size: int  # the places that the memory has so far
+    places: Array | slice
+    owners: Array | int | None = None  # who touches each place, where that is one known thread or chain
+
+
+class Places:
+    def __init__(self, program: Program) -> None:
+        self._threads, self._block = ThreadValues(program), program.threads
+        self._buffers = {buffer.name: buffer for buffer in program.buffers}
+        self._vector_numbers: dict[str, dict[int, int]] = {name: {} for name in self._buffers}
+
+    def of(self, effect: Effect, when: Index, op: Operation, moving: bool) -> Footprint:
+        """A buffer that is `moving` is sliced at a run-time start, so any part of it may be touched."""
+        buffer, region = self._buffers[effect.address.buffer], effect.region
+        view = op.tiles[region.role] if isinstance(region, OperandView) else None
+        exact = not moving if view is None else _is_exact(view)
+        if buffer.space == "tmem":
+            return Footprint(_TMEM, _TMEM_GRID[0] * _TMEM_GRID[1], self._cells(effect, when, buffer, view, exact))
+        places: Array | slice = _EVERYWHERE
+        owners = None
+        if exact and isinstance(region, ThreadBytes | MatrixRows):
+            places, owners = self._bytes_of_threads(effect, when, region, buffer)
+        elif exact and view is not None and not is_whole(view):
+            starts = self._numbered(buffer, tables.bit_addresses(view).reshape(-1) // 8)
+            places = _runs(starts, max(view.storage.element.bits // 8, 1))
+        size = buffer.size if buffer.space == "shared" else hw.VECTOR_BYTES * len(self._vector_numbers[buffer.name])
+        return Footprint(buffer.name, size, places, owners)
+
+    def _bytes_of_threads(
+        self, effect: Effect, when: Index, region: ThreadBytes | MatrixRows, buffer: Buffer
+    ) -> tuple[Array, Array | None]:
+        offsets = self._threads.offsets(effect.address, region, when)
+        if buffer.space == "shared":  # each CTA has its own, and uses it alike
+            offsets = offsets[: self._block]
+        threads = np.flatnonzero(offsets >= 0)
+        starts = offsets[threads]
+        if isinstance(effect.address, FarAddress):
+            starts += sum(int(self._threads.values(jump.count)[0]) * jump.stride for jump in effect.address.jumps)
+        owners = threads.repeat(region.size) if isinstance(region, ThreadBytes) else None
+        return _runs(self._numbered(buffer, starts), region.size), owners
+
+    def _numbered(self, buffer: Buffer, starts: Array) -> Array:
+        if buffer.space == "shared":
+            return starts
+        numbers = self._vector_numbers[buffer.name]
+        vectors, within = np.divmod(starts, hw.VECTOR_BYTES)  # an access is aligned, so it lies in one vector
+        found = [numbers.setdefault(vector, len(numbers)) for vector in vectors.tolist()]
+        return np.array(found, np.int64) * hw.VECTOR_BYTES + within
+
+    def _cells(self, effect: Effect, when: Index, buffer: Buffer, view: Tile | None, exact: bool) -> Array:
+        cells, region = np.zeros(_TMEM_GRID, bool), effect.region
+        if exact:
+            lanes, columns = np.divmod(self._tmem_addresses(effect, when, view) + buffer.offset, 1 << 16)
+            cells[lanes // hw.TMEM_HALF_QUARTER, columns] = True
+        else:
+            cells[:, buffer.offset & 0xFFFF :][:, : buffer.size] = True
+        if isinstance(region, OperandView) and region.columns > 1:
+            cells = cells.reshape(-1, region.columns).any(axis=1).repeat(region.columns)
+        return np.flatnonzero(cells)
+
+    def _tmem_addresses(self, effect: Effect, when: Index, view: Tile | None) -> Array:
+        if view is not None:
+            return tables.packed_values(view) // hw.WORD_BITS
+        assert isinstance(effect.region, TmemCells)
+        of_each_warp = self._threads.values(effect.address.offset)[self._threads.values(when) != 0][:: hw.LANES]
+        return np.add.outer(of_each_warp, tmem_transfer(*effect.region).grid())
+
+
+def _runs(starts: Array, length: int) -> Array:
+    return (starts[:, None] + np.arange(length)).reshape(-1)
+
+
+def _is_exact(view: Tile) -> bool:
+    """Instructions may touch more than a view that moves at run time, or whose padding may be copied with it."""
+    storage = view.storage
+    padded = storage.cta_split is None and storage.layout.shape[: len(view.shape)] != storage.shape
+    return not padded and not any(span.dynamic for span in view.spans)
