@@ -1,4 +1,19 @@
-"""Rearranging what each thread already holds into new words, with `prmt`, `selp` and `bfi`."""
+"""Rearranging what each thread already holds into new words, with `prmt`, `selp` and `bfi`.
+
+Stores and shuffles want their atoms packed in a certain order, and which place an atom comes from may differ between
+threads. Registers cannot be indexed at run time, so such a difference becomes a select, or a computed selector.
+
+`arrange` first drops the bits of the thread id that make no difference, which usually leaves one or two rows of the
+table. It then splits the words into groups that share no source, and builds each group from the top down, making each
+distinct intermediate word once. A transpose of 2x2 halves takes two `prmt`s, and words that are whole take nothing:
+
+>>> from layoutalg.hardware.targets import target_of
+>>> code = Code(target_of("sm_100a"), atom_bits=16, scratch_budget=0, next_register=3, warps=1)
+>>> arrange(code, np.tile([0, 2, 1, 3, 4, 5], (32, 1)))
+[3, 4, 2]
+>>> [(step.low, step.high, hex(step.selector)) for step in code.instructions]
+[(0, 1, '0x5410'), (0, 1, '0x7632')]
+"""
 
 from __future__ import annotations
 
@@ -8,13 +23,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutalg.hardware.memory import THREADS
+from layoutalg.algebra.xor import floor_log2
+from layoutalg.hardware.memory import WORD_BITS
 from layoutalg.ir.index import Index
 from layoutalg.ir.instructions import Insert, Permute, Select
 from layoutalg.planning.movement.code import NOTHING, Code, Ints
-from layoutalg.planning.movement.formulas import formula, predicate
+from layoutalg.planning.movement.formulas import formula, predicate, thread_index
 
-Row = tuple[int, ...]
+Row = tuple[int, ...]  # for each equal part of a word, its source: `register * parts + part`, or NOTHING
 
 
 class _Word(NamedTuple):
@@ -23,52 +39,74 @@ class _Word(NamedTuple):
     bits: tuple[int, ...]
     rows: tuple[Row, ...]
 
+    @property
+    def parts(self) -> int:
+        return len(self.rows[0])
+
+
+class _Group(NamedTuple):
+    """Words, by their numbers, and the registers that they alone draw on."""
+
+    words: list[int]
+    sources: list[int]
+
 
 def arrange(code: Code, where: Ints) -> list[int]:
     """Registers that hold `where[thread, position]` in order, densely packed. Negative entries may hold anything."""
     parts = code.per_word
     if spare := -where.shape[1] % parts:
         where = np.pad(where, ((0, 0), (0, spare)), constant_values=NOTHING)
-    if where.min() < 0:
+    if where.min() < 0:  # A thread that does not care does as another does, which needs no select.
         where = np.where(where < 0, np.maximum(where.max(axis=0), NOTHING), where)
-    bits: list[int] = []
+    bits, where = _deciding_bits(where)
+    tables = where.reshape(len(where), -1, parts).transpose(1, 0, 2)  # [word, row, part]
+    first_sources = tables[:, 0, 0] // parts
+    if (
+        not bits
+        and first_sources.min() >= 0
+        and (tables[:, 0].reshape(-1) == code.places(first_sources.tolist())).all()
+    ):
+        return list(first_sources.tolist())  # every word exists already
+    groups = list(_independent_groups(tables // parts))
+    # Each source is renumbered within its own group, which makes groups that are alike equal.
+    local = np.full(where.max() // parts + 2, NOTHING)
+    for group in groups:
+        local[group.sources] = range(len(group.sources))
+    patterns = np.where(tables < 0, NOTHING, local[tables // parts] * parts + tables % parts)
+    registers: dict[int, int] = {}
+    for words, sources in groups:
+        registers.update(zip(words, _arrange_group(code, bits, patterns[words], sources), strict=True))
+    return [registers[number] for number in range(len(tables))]
+
+
+def _deciding_bits(where: Ints) -> tuple[tuple[int, ...], Ints]:
+    """The bits of the thread id that `where` depends on, and its row for each value of those."""
     if (where == where[0]).all():
-        where = where[:1]
-    for bit in reversed(range(len(where).bit_length() - 1)):
+        return (), where[:1]
+    bits: list[int] = []
+    for bit in reversed(range(floor_log2(len(where)))):
         halves = where.reshape(-1, 2, 1 << bit, where.shape[1])
         if (halves[:, 0] == halves[:, 1]).all():
             where = halves[:, 0].reshape(-1, where.shape[1])
         else:
             bits.insert(0, bit)
-    tables = where.reshape(len(where), -1, parts).transpose(1, 0, 2)
-    firsts = tables[:, 0, 0]
-    if not bits and (tables[:, 0] == (firsts // parts * parts)[:, None] + np.arange(parts)).all() and firsts.min() >= 0:
-        return list((firsts // parts).tolist())
-    groups = list(_independent_groups(tables // parts))
-    # Each source is renumbered within its own group, which makes groups that are alike equal.
-    local = np.full(where.max() // parts + 2, NOTHING)
-    local[[source for _, sources in groups for source in sources]] = [at for _, s in groups for at in range(len(s))]
-    patterns = np.where(tables < 0, NOTHING, local[tables // parts] * parts + tables % parts)
-    registers: dict[int, int] = {}
-    for numbers, sources in groups:
-        registers.update(zip(numbers, _arrange_group(code, tuple(bits), patterns[numbers], sources), strict=True))
-    return [registers[number] for number in range(len(tables))]
+    return tuple(bits), where
 
 
-def _independent_groups(sources: Ints) -> Iterator[tuple[list[int], list[int]]]:
-    """Sets of words that share no source register with the others, each with its sources."""
-    group_of: dict[int, tuple[list[int], set[int]]] = {}
+def _independent_groups(sources: Ints) -> Iterator[_Group]:
+    """The connected components of words and their source registers. `sources` is [word, row, part]."""
+    group_of: dict[int, tuple[list[int], set[int]]] = {}  # by source: the words and the sources of its group so far
     for number, used in enumerate(map(set, sources.reshape(len(sources), -1).tolist())):
         if len(used) > 1:
             used.discard(NOTHING)
         joined = {id(group): group for source in used if (group := group_of.get(source))}
-        (numbers, members), *others = *joined.values(), ([number], used)
-        for more_numbers, more in others:
-            numbers += more_numbers
-            members |= more
-        group_of.update(dict.fromkeys(members, (numbers, members)))
-    for numbers, members in {id(group[0]): group for group in group_of.values()}.values():
-        yield sorted(numbers), sorted(members)
+        (words, members), *others = *joined.values(), ([number], used)
+        for more_words, more_members in others:
+            words += more_words
+            members |= more_members
+        group_of.update(dict.fromkeys(members, (words, members)))
+    for words, members in {id(group[0]): group for group in group_of.values()}.values():
+        yield _Group(sorted(words), sorted(members))
 
 
 def _arrange_group(code: Code, bits: tuple[int, ...], pattern: Ints, sources: list[int]) -> list[int]:
@@ -96,8 +134,8 @@ def _arrange_group(code: Code, bits: tuple[int, ...], pattern: Ints, sources: li
 
 
 def _cheapest_way(code: Code, words: list[_Word]) -> list[int]:
-    bits, parts = words[0].bits, len(words[0].rows[0])
-    if bits and parts > 1 and any(len(_sources(word)) > 2 and _operand_pairs(word) for word in words):
+    """Where words need both selects and permutes, either may come first, and the order decides how much is shared."""
+    if words[0].bits and words[0].parts > 1 and any(len(_sources(word)) > 2 and _operand_pairs(word) for word in words):
         ways = (partial(_one_by_one, selects_first=True), _with_shared_permutes, _one_by_one)
         return code.cheapest(("", partial(way, words=words)) for way in ways)
     return _one_by_one(code, words)
@@ -109,10 +147,11 @@ def _one_by_one(code: Code, words: list[_Word], selects_first: bool = False) -> 
 
 def _with_shared_permutes(code: Code, words: list[_Word]) -> list[int]:
     """Words that draw on the same registers in different threads share one `prmt`, and then select its result."""
-    bits, parts = words[0].bits, len(words[0].rows[0])
-    pools: dict[frozenset[int], list[dict[int, Row]]] = {}
+    bits, parts = words[0].bits, words[0].parts
+    pools: dict[frozenset[int], list[dict[int, Row]]] = {}  # by their sources: permutes, as the rows fixed so far
 
     def shared(number: int, row: Row) -> dict[int, Row]:
+        """A permute of the same sources that gives `row` in the threads of row `number`, or is still free there."""
         pool = pools.setdefault(frozenset(at // parts for at in row if at >= 0), [])
         if not (found := next((rows for rows in pool if rows.setdefault(number, row) == row), None)):
             pool.append(found := {number: row})
@@ -133,6 +172,7 @@ def _with_shared_permutes(code: Code, words: list[_Word]) -> list[int]:
 
 
 def arranging_cost(code: Code, where: Ints) -> int:
+    """What `arrange` would cost."""
     trial = code.trial()
     arrange(trial, where)
     return trial.cost
@@ -155,13 +195,12 @@ class _Builder:
         return self.built[word]
 
     def _build(self, word: _Word) -> int:
-        parts = len(word.rows[0])
         sources = _sources(word)
-        if parts == 1:
+        if word.parts == 1:
             return self._select(word) if word.bits else sources[0]
-        if parts > 4:
-            steady = all(len({at // parts for at in column}) == 1 for column in zip(*word.rows, strict=True))
-            return self._insert(word) if steady else self._select(word)
+        if word.parts > 4:  # narrower than the bytes that `prmt` moves
+            uniform = all(len({at // word.parts for at in column}) == 1 for column in zip(*word.rows, strict=True))
+            return self._insert(word) if uniform else self._select(word)
         if len(sources) <= 2:
             return self._permute(word, sources[0], sources[-1], [sources[0]] * len(word.rows))
         if self.selects_first and (pairs := _operand_pairs(word)):
@@ -171,15 +210,15 @@ class _Builder:
 
     def _permute(self, word: _Word, low: int, high: int, in_low: list[int]) -> int:
         """`in_low` names, for each row, the source that the register `low` holds."""
-        parts = len(word.rows[0])
-        width = 4 // parts
+        width = 4 // word.parts  # in bytes
 
         def selector(row: Row, first: int) -> int:
-            picks = [0 if at < 0 else 4 * (at // parts != first) + width * (at % parts) for at in row]
+            """A nibble for each byte of the result, which picks from bytes 0 to 3 of `low` and 4 to 7 of `high`."""
+            picks = [0 if at < 0 else 4 * (at // word.parts != first) + width * (at % word.parts) for at in row]
             return sum((picks[byte // width] + byte % width) << 4 * byte for byte in range(4))
 
-        result = self.code.register()
-        self.code.add(Permute(result, low, high, _value(word.bits, tuple(map(selector, word.rows, in_low)))))
+        selectors = _value(word.bits, tuple(map(selector, word.rows, in_low)), self.code.threads)
+        self.code.add(Permute(result := self.code.register(), low, high, selectors))
         return result
 
     def _gather_bytes(self, row: Row, sources: list[int]) -> int:
@@ -197,6 +236,7 @@ class _Builder:
         return self.word(_Word((), (tuple(moved.get(at, NOTHING) for at in row),)))
 
     def _select(self, word: _Word) -> int:
+        """Chooses between two simpler words: the only two rows, or the halves by the bit that sheds most sources."""
         kinds = list(dict.fromkeys(word.rows))
         if len(kinds) == 2:
             chosen = tuple(row == kinds[1] for row in word.rows)
@@ -207,14 +247,14 @@ class _Builder:
             branches = [_fixed(word, at, 0), _fixed(word, at, 1)]
         if_false, if_true = map(self.word, branches)
         result = self.code.register()
-        self.code.add(Select(result, _condition(word.bits, chosen), if_true, if_false))
+        self.code.add(Select(result, _condition(word.bits, chosen, self.code.threads), if_true, if_false))
         return result
 
     def _insert(self, word: _Word) -> int:
         """Fields narrower than a byte, one run at a time, on top of the source that already has most in place."""
         columns = list(zip(*word.rows, strict=True))
         parts = len(columns)
-        width = 32 // parts
+        width = WORD_BITS // parts
 
         def in_place(register: int) -> list[int]:
             return [to for to, column in enumerate(columns) if set(column) == {register * parts + to}]
@@ -230,21 +270,20 @@ class _Builder:
             ):
                 done.add(to + run)
                 run += 1
-            from_bit = _value(word.bits, tuple(at % parts * width for at in column))
+            from_bit = _value(word.bits, tuple(at % parts * width for at in column), self.code.threads)
             base, result = result, self.code.register()
             self.code.add(Insert(result, base, column[0] // parts, from_bit, to * width, run * width))
         return result
 
 
 def _sources(word: _Word) -> list[int]:
-    parts = len(word.rows[0])
+    parts = word.parts
     return sorted({at // parts for row in word.rows for at in row if at >= 0})
 
 
 def _operand_pairs(word: _Word) -> list[tuple[int, int]]:
     """Each row's two sources, with one that all rows use first. Empty if a row has more, or none."""
-    parts = len(word.rows[0])
-    used = [{at // parts for at in row if at >= 0} for row in word.rows]
+    used = [{at // word.parts for at in row if at >= 0} for row in word.rows]
     if not all(0 < len(sources) <= 2 for sources in used):
         return []
     common = set.intersection(*used)
@@ -253,13 +292,14 @@ def _operand_pairs(word: _Word) -> list[tuple[int, int]]:
 
 
 def _fixed(word: _Word, at: int, value: int) -> _Word:
+    """The word in the threads where `word.bits[at]` has this value."""
     rows = tuple(row for number, row in enumerate(word.rows) if number >> at & 1 == value)
     return _Word(word.bits[:at] + word.bits[at + 1 :], rows)
 
 
 def _simplified(word: _Word) -> _Word:
     """The same word, in the widest parts that move whole, and without the thread bits that do not matter."""
-    while len(word.rows[0]) > 1 and (wider := _in_pairs(word.rows)):
+    while word.parts > 1 and (wider := _in_pairs(word.rows)):
         word = _Word(word.bits, wider)
     for at in reversed(range(len(word.bits))):
         if (low := _fixed(word, at, 0)) == _fixed(word, at, 1):
@@ -268,28 +308,31 @@ def _simplified(word: _Word) -> _Word:
 
 
 def _in_pairs(rows: tuple[Row, ...]) -> tuple[Row, ...] | None:
+    """The rows in parts twice as wide, if each aligned pair of parts comes from an aligned pair."""
     paired = []
     for row in rows:
         pairs = []
         for low, high in zip(row[::2], row[1::2], strict=True):
-            if (low >= 0 and low & 1) or (high >= 0 and (not high & 1 or 0 <= low != high - 1)):
+            misaligned = (low >= 0 and low % 2 == 1) or (high >= 0 and high % 2 == 0)
+            if misaligned or (low >= 0 and high >= 0 and high != low + 1):
                 return None
             pairs.append(max(low, high) >> 1)
         paired.append(tuple(pairs))
     return tuple(paired)
 
 
-def _spread(bits: tuple[int, ...], values: tuple[int, ...]) -> Ints:
-    threads = np.arange(max(THREADS, 2 << bits[-1]))
-    spread: Ints = np.array(values)[sum((threads >> bit & 1) << at for at, bit in enumerate(bits))]
-    return spread
+def _by_thread(bits: tuple[int, ...], values: Ints, threads: int) -> tuple[Ints, Index]:
+    """From a value for each row of a word, a table by thread, and its index. The bits may reach a second CTA."""
+    ids = np.arange(max(threads, 2 << bits[-1]))
+    return values[sum((ids >> bit & 1) << at for at, bit in enumerate(bits))], thread_index(len(ids), threads)
 
 
 @lru_cache(maxsize=1024)
-def _value(bits: tuple[int, ...], values: tuple[int, ...]) -> Index:
-    return formula(_spread(bits, values)) if bits else values[0]
+def _value(bits: tuple[int, ...], values: tuple[int, ...], threads: int) -> Index:
+    return formula(*_by_thread(bits, np.array(values), threads)) if bits else values[0]
 
 
 @lru_cache(maxsize=1024)
-def _condition(bits: tuple[int, ...], chosen: tuple[bool, ...]) -> Index:
-    return predicate(_spread(bits, chosen).astype(bool))
+def _condition(bits: tuple[int, ...], chosen: tuple[bool, ...], threads: int) -> Index:
+    table, index = _by_thread(bits, np.array(chosen), threads)
+    return predicate(table.astype(bool), index)

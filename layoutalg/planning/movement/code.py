@@ -1,4 +1,9 @@
-"""Instructions being collected, and the choice between routes."""
+"""The instructions of one copy as they are collected, and the choice between ways to make it.
+
+A *route* is a function that adds the instructions for one way. To choose, each route runs on a *trial*, an empty
+continuation of the code, and the cheapest trial is adopted. So a route's price is that of its real instructions, and
+needs no second model. A trial that passes the best price so far stops at once, with `OverBudget`.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +21,15 @@ from layoutalg.ir.instructions import Constant, Instruction
 T = TypeVar("T")
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
-NOTHING = -1
+NOTHING = -1  # in any table. As an index it reaches the last entry, so arrays that tables index have a spare one.
 MAX_COST = 1 << 18  # of one copy; time to plan and verify goes with it
 
 
 class Held(NamedTuple):
     """Atoms in registers."""
 
-    atoms: Ints
-    where: Ints
+    atoms: Ints  # [thread, position]
+    where: Ints  # [thread, position]: the place that has that atom
 
 
 class OverBudget(Exception):
@@ -32,7 +37,7 @@ class OverBudget(Exception):
 
 
 class Code:
-    """The instructions for one operation, which moves atoms of `atom_bits`."""
+    """The instructions for one operation, which moves atoms of `atom_bits` on `warps` warps, a power of two."""
 
     def __init__(
         self, target: Target, atom_bits: int, scratch_budget: int, next_register: int, warps: int = WARPS
@@ -40,15 +45,15 @@ class Code:
         self.target = target
         self.warps, self.threads = warps, warps * LANES
         self.atom_bits = atom_bits
-        self.per_word = WORD_BITS // atom_bits
+        self.per_word = WORD_BITS // atom_bits  # atoms in a register
         self.scratch_budget = scratch_budget
         self.next_register = next_register
         self.instructions: list[Instruction] = []
         self.notes: list[str] = []
         self.scratch_bytes = 0  # that the operation has used so far
         self.bank_conflicts = 0
-        self._constants: dict[int, int] = {}
-        self._issued = 0
+        self._constants: dict[int, int] = {}  # the register of each value
+        self._issued = 0  # the cost of the instructions, without their conflicts
         self._ceiling = MAX_COST
         self.patterns: dict[Hashable, Any] = {}  # what `arrange` has worked out; all trials share it
 
@@ -71,7 +76,7 @@ class Code:
             raise OverBudget
 
     def expect(self, cost: int) -> None:
-        """Gives up now if this much more is certain to be too dear."""
+        """Gives up now if this much more is certain to go over the budget."""
         if self._issued + cost > self._ceiling:
             raise OverBudget
 
@@ -92,13 +97,15 @@ class Code:
         trial.patterns, trial.scratch_bytes = self.patterns, self.scratch_bytes
         return trial
 
-    def adopt(self, trial: Code) -> None:
+    def adopt(self, trial: Code, result: T) -> T:
+        """Appends what `trial` has collected, and passes its result on."""
         self.instructions += trial.instructions
         self.notes += [note for note in trial.notes if note not in self.notes]
         self.next_register, self._constants = trial.next_register, trial._constants
         self.scratch_bytes = trial.scratch_bytes
         self.bank_conflicts += trial.bank_conflicts
         self._issued += trial._issued
+        return result
 
     def cheapest(
         self,
@@ -111,11 +118,12 @@ class Code:
         A route is given up as soon as it costs more than the best so far. Those with names leave a note.
         """
         routes = list(routes)
-        best: tuple[int, str, Code, T] | None = None
+        best: tuple[str, Code, T] | None = None
+        best_price = MAX_COST
         verdicts = {}
         for name, route in routes:
             trial = self.trial()
-            trial._ceiling = min(trial._ceiling, best[0] if best else MAX_COST)
+            trial._ceiling = min(trial._ceiling, best_price)
             try:
                 result = route(trial)
                 price = trial.cost + (later(trial, result) if later and len(routes) > 1 else 0)
@@ -123,20 +131,22 @@ class Code:
                 verdicts[name] = "more"
                 continue
             verdicts[name] = str(price)
-            if best is None or price < best[0] + last_wins_ties:
-                best = price, name, trial, result
+            if best is None or price < best_price or (price == best_price and last_wins_ties):
+                best, best_price = (name, trial, result), price
         if best is None:
             raise OverBudget
-        price, name, trial, result = best
+        name, trial, result = best
         losers = "".join(f"; {other} would cost {verdict}" for other, verdict in verdicts.items() if other != name)
         if name:
-            trial.notes.insert(0, f"{name}, at a cost of {price}{losers}" if losers else name)
-        self.adopt(trial)
-        return result
+            trial.notes.insert(0, f"{name}, at a cost of {best_price}{losers}" if losers else name)
+        return self.adopt(trial, result)
 
 
 def column_classes(mask: Bools) -> list[Ints]:
-    """The columns of `mask` that are not all false, grouped by their values."""
+    """The columns of `mask` that are not all false, grouped by their values.
+
+    For a mask [thread, position], each group is the positions that one predicate serves.
+    """
     if mask.all():
         return [np.arange(mask.shape[1])]
     classes: dict[bytes, list[int]] = {}
@@ -146,12 +156,16 @@ def column_classes(mask: Bools) -> list[Ints]:
 
 
 def first_holders(atoms: Ints) -> Ints:
-    """`atoms`, with every copy of an atom but the first blanked, so that it is written once."""
+    """`atoms`, with every copy of an atom but the first blanked, so that it is written once.
+
+    >>> first_holders(np.array([[0, 1], [1, 2]])).tolist()
+    [[0, 1], [-1, 2]]
+    """
     flat = atoms.reshape(-1)
     if flat.min() >= 0 and np.bincount(flat).max() == 1:
         return atoms
     first = np.empty(flat.max() + 2, np.int64)
-    first[flat[::-1]] = np.arange(flat.size - 1, -1, -1)
+    first[flat[::-1]] = np.arange(flat.size - 1, -1, -1)  # backwards, since the last assignment wins
     return np.where(first[flat] == np.arange(flat.size), flat, NOTHING).reshape(atoms.shape)
 
 

@@ -1,4 +1,16 @@
-"""A `Copy` through registers: a source brings atoms to the threads that the destination wants them in."""
+"""A `Copy` through registers, between any two of registers, TMEM, and shared or global memory.
+
+The destination decides which thread should have which atoms, and the source *fetches* them there. That keeps the
+sixteen pairs down to one piece of code for each side.
+
+| Side      | As the destination, it wants atoms                 | As the source, it fetches by          |
+|-----------|----------------------------------------------------|---------------------------------------|
+| Registers | where the fragment's layout has them               | an exchange                           |
+| TMEM      | where a cover of `tcgen05.st` takes them from      | `tcgen05.ld`, and then an exchange    |
+| Memory    | wherever they are, or else by vectors, round-robin | loads, straight into the right thread |
+
+Where there is a choice, each alternative is a route, and the cheapest is kept.
+"""
 
 from __future__ import annotations
 
@@ -10,51 +22,52 @@ import numpy as np
 
 from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import LANES, THREADS, VECTOR_BYTES, WARPS, WORD_BITS
+from layoutalg.hardware.memory import LANES, TMEM_LANES, VECTOR_BYTES, WORD_BITS
 from layoutalg.hardware.reductions import reduction_forms
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy
 from layoutalg.planning.copy_rules import needs_pairs
 from layoutalg.planning.movement import access, tmem, views
-from layoutalg.planning.movement.access import Memory, Reduction
+from layoutalg.planning.movement.access import AddressTable, Reduction
 from layoutalg.planning.movement.arrange import arrange, arranging_cost
 from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, first_holders, only
 from layoutalg.planning.movement.division import by_vectors
 from layoutalg.planning.movement.exchange import exchange
-from layoutalg.planning.movement.tmem import Cells, Cover
+from layoutalg.planning.movement.tmem import QUARTERS, Cells, Cover
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import local_spans
 
 T = TypeVar("T")
-Registers = dict[str, tuple[int, ...]]
+Registers = dict[str, tuple[int, ...]]  # of each fragment, by its name
 Route = tuple[str, Callable[[Code], None]]
-Fetch = Callable[[Code, Ints], Ints]
+Fetch = Callable[[Code, Ints], Ints]  # brings atoms to their threads, and returns their `where`
 
 
 def expand_copy(code: Code, op: Copy, registers: Registers, cta_group: int) -> None:
     """Adds the instructions to `code`, and rebinds a destination fragment in `registers`."""
-    _Mover(code, op, registers, cta_group).run()
+    _RegisterCopy(code, op, registers, cta_group).run()
 
 
 def write_fragment(code: Code, dst: Tile, registers: Registers, fetch: Fetch) -> None:
+    """Binds `dst` to new registers. The positions outside the view keep what they held."""
     atoms = views.fragment_atoms(code, dst)
     fetched = fetch(code, atoms)
     if atoms.min() < 0:
         kept = code.places(registers[name_of(dst)])[: atoms.shape[1]] if name_of(dst) in registers else NOTHING
-        fetched = np.where(np.tile(atoms >= 0, (len(fetched) // THREADS, 1)), fetched, kept)
+        fetched = np.where(np.tile(atoms >= 0, (len(fetched) // code.threads, 1)), fetched, kept)
     registers[name_of(dst)] = tuple(arrange(code, fetched))
 
 
-class _Mover:
+class _RegisterCopy:
     def __init__(self, code: Code, op: Copy, registers: Registers, cta_group: int) -> None:
         self.code, self.op, self.registers = code, op, registers
         src, dst = op.src, op.dst
         self.split = src.cta_split if src.cta_split is not None else dst.cta_split
-        self.lone_writer = cta_group == 2 and self.split is None
+        self.lone_writer = cta_group == 2 and self.split is None  # both CTAs would store the same
         on_chip = src if src.cta_split is not None else dst
         self.shape = (*(span.size for span in local_spans(on_chip)), views.parts_of(code, src))
-        self.in_place = src.name == dst.name
-        self.source: Held | Memory | Cells | None = None
+        self.in_place = src.name == dst.name  # then everything is read before anything is written
+        self.source: Held | AddressTable | Cells | None = None  # None for a splat
         if src.memory == "tmem":
             self.source = views.cells_of(code, src)
         elif src.memory != "registers":
@@ -77,7 +90,7 @@ class _Mover:
         source = self.source
         if isinstance(source, Held):
             return exchange(code, self.shape, source, atoms)
-        if isinstance(source, Memory):
+        if isinstance(source, AddressTable):
             return access.load(code, source, atoms)
         if isinstance(source, Cells):
             return self._fetch_tmem(code, source, atoms)
@@ -108,54 +121,56 @@ class _Mover:
         held = self.source.atoms if isinstance(self.source, Held) else None
 
         def route(cover: Cover, trial: Code) -> None:
-            for part in [cover] if held is not None or self.in_place else _batches(cover):
+            for part in [cover] if held is not None or self.in_place else _within_register_budget(cover):
                 atoms = np.maximum(tmem.atoms_of(cells, part), NOTHING)
                 tmem.store(trial, cells, part, self._fetch(trial, atoms))
 
         options = tmem.covers(cells, (cells.atoms >= 0).any(axis=2), held)
         if held is not None:
             options = [cover for cover in options if _stays_in_thread(held, tmem.atoms_of(cells, cover))] or options
-        elif not isinstance(self.source, Memory):
+        elif not isinstance(self.source, AddressTable):
             options = [min(options, key=len)]
         self.code.cheapest(_named("tcgen05.st", options, route))
 
-    def _write_memory(self, memory: Memory) -> None:
+    def _write_memory(self, memory: AddressTable) -> None:
         source, op = self.source, self.op
         forms = reduction_forms(memory.space, op.reduce, op.dst.storage.element) if op.reduce else {}
         store = partial(access.store, memory=memory, reduction=Reduction(op.reduce, forms) if forms else None)
-        in_turn: list[Route] = [("threads take the destination's vectors in turn", partial(self._dealt, store, memory))]
-        routes = in_turn
+        round_robin = "threads take the destination's vectors in turn", partial(self._store_round_robin, store, memory)
+        routes: list[Route] = [round_robin]
         if isinstance(source, Held):
             once = Held(first_holders(source.atoms), source.where)
             routes = [("each thread stores what it holds", lambda code: store(code, held=once))]
-            narrowest = min(forms, default=4 if memory.space == "multimem" else 1)
-            too_narrow = 8 * narrowest > self.code.atom_bits and bool(
-                by_vectors(memory.table(once.atoms), self.code.atom_bits, [narrowest])[1]
-            )
+            # What a thread holds may be narrower than any store. Plain stores have atomics to fall back on.
+            bits, narrowest = self.code.atom_bits, min(forms, default=4 if memory.space == "multimem" else 1)
+            too_narrow = 8 * narrowest > bits and by_vectors(memory.table(once.atoms), bits, [narrowest]).leftover
             if too_narrow and forms:
-                routes = in_turn
+                routes = [round_robin]
             elif too_narrow and self.code.scratch_budget >= costs.MIN_SCRATCH:
-                routes += in_turn
+                routes.append(round_robin)
         elif isinstance(source, Cells) and not needs_pairs(op):
             needed = _cells_to_read(source, np.arange(np.prod(self.shape))[None])
             options = tmem.covers(source, needed, loading=True)
-            routes = _named("tcgen05.ld", options, partial(self._drained, store, source))
-        elif isinstance(source, Memory) and not forms and not _same_vectors(source, memory, self.code):
-            routes = [*in_turn, ("threads take the source's vectors in turn", partial(self._dealt, store, source))]
+            routes = _named("tcgen05.ld", options, partial(self._store_from_tmem, store, source))
+        elif isinstance(source, AddressTable) and not forms and not _same_vectors(source, memory, self.code):
+            by_source = partial(self._store_round_robin, store, source)
+            routes.append(("threads take the source's vectors in turn", by_source))
         self.code.cheapest(routes)
 
-    def _dealt(self, store: Callable[..., None], order: Memory, code: Code) -> None:
-        atoms = _deal(order, code)
+    def _store_round_robin(self, store: Callable[..., None], order: AddressTable, code: Code) -> None:
+        """Threads take the vectors of `order` in turn, a register budget's worth at a time where that is safe."""
+        atoms = _round_robin(order, code)
         at_once = self.in_place or isinstance(self.source, Held) or code.atom_bits < 8
         step = atoms.shape[1] if at_once else costs.BATCH_REGISTERS // 2 * code.per_word
         for at in range(0, atoms.shape[1], step):
             part = atoms[:, at : at + step]
             store(code, held=Held(part, self._fetch(code, part)))
 
-    def _drained(self, store: Callable[..., None], cells: Cells, cover: Cover, code: Code) -> None:
+    def _store_from_tmem(self, store: Callable[..., None], cells: Cells, cover: Cover, code: Code) -> None:
+        """Each thread stores what `cover` happens to give it, less what is stored already."""
         stored = np.zeros(np.prod(self.shape) + 1, bool)
         # Atoms under a byte go in one store, which alone can keep atomics and plain stores to different words.
-        for part in _batches(cover) if code.atom_bits >= 8 else [cover]:
+        for part in _within_register_budget(cover) if code.atom_bits >= 8 else [cover]:
             atoms, where = tmem.load(code, cells, part)
             atoms = first_holders(np.where(stored[atoms], NOTHING, atoms))
             stored[atoms] = True
@@ -165,36 +180,37 @@ class _Mover:
 def _named(
     opcode: str, covers: Sequence[Cover], route: Callable[[Cover, Code], T]
 ) -> list[tuple[str, Callable[[Code], T]]]:
+    """A route for each cover, with its name for the plan's notes."""
     return [(f"{len(cover)} {opcode}.{tmem.describe(cover)}", partial(route, cover)) for cover in covers]
 
 
-def _batches(cover: Cover) -> Iterator[Cover]:
+def _within_register_budget(cover: Cover) -> Iterator[Cover]:
     """Runs of `cover` that fit the register budget."""
     batch: Cover = []
     filled = 0
-    for transfer in cover:
-        if filled + transfer.registers > costs.BATCH_REGISTERS:
+    for instruction in cover:
+        if filled + instruction.registers > costs.BATCH_REGISTERS:
             yield batch
             batch, filled = [], 0
-        batch.append(transfer)
-        filled += transfer.registers
+        batch.append(instruction)
+        filled += instruction.registers
     yield batch
 
 
 def _stays_in_thread(held: Ints, wanted: Ints) -> bool:
     """Judged by one thread for each bit of the lane, which only ranks routes: `exchange` copes either way."""
     lanes = (0, 1, 2, 4, 8, 16, 31)
-    threads = (warp + lane for warp in range(0, THREADS, LANES) for lane in lanes)
+    threads = (warp + lane for warp in range(0, len(held), LANES) for lane in lanes)
     return all(set(wanted[thread][wanted[thread] >= 0].tolist()) <= set(held[thread].tolist()) for thread in threads)
 
 
 def _cells_to_read(cells: Cells, atoms: Ints) -> Bools:
     """Each warp reads what it wants from its own quarter if a copy is there, and else the first copy is read."""
-    quarters = np.maximum(cells.atoms, NOTHING).reshape(WARPS, -1)
+    quarters = np.maximum(cells.atoms, NOTHING).reshape(QUARTERS, -1)
     wanted = np.full_like(quarters, NOTHING)
     elsewhere = atoms.reshape(-1)
-    if len(atoms) == THREADS:
-        by_warp = atoms.reshape(WARPS, -1)
+    if len(atoms) == TMEM_LANES:  # or else it does not matter which thread gets them
+        by_warp = atoms.reshape(QUARTERS, -1)
         wanted = np.stack([only(quarter, own) for quarter, own in zip(quarters, by_warp, strict=True)])
         elsewhere = np.concatenate(
             [own[only(own, quarter) < 0] for quarter, own in zip(quarters, by_warp, strict=True)]
@@ -205,24 +221,24 @@ def _cells_to_read(cells: Cells, atoms: Ints) -> Bools:
     return needed
 
 
-def _vectors(memory: Memory, code: Code) -> tuple[Ints, Ints]:
+def _vectors(memory: AddressTable, code: Code) -> tuple[Ints, Ints]:
     """For each atom, the number of its 16-byte vector before any swizzle, and its place in that."""
     vector, place = np.divmod(memory.addresses[0], VECTOR_BYTES * 8 // code.atom_bits)
     return scramble_all(vector * VECTOR_BYTES, memory.xor) // VECTOR_BYTES, place
 
 
-def _same_vectors(one: Memory, other: Memory, code: Code) -> bool:
-    """Whether dealing by `one` could not help, because `other`'s vectors are its own, or it is a broadcast."""
+def _same_vectors(one: AddressTable, other: AddressTable, code: Code) -> bool:
+    """Whether going by `one`'s vectors could not help, because they are also `other`'s, or it is a broadcast."""
     (first, first_place), (second, second_place) = _vectors(one, code), _vectors(other, code)
     alike = (first_place == second_place).all() and len(np.unique(first << 31 | second)) == len(np.unique(second))
     return bool(alike) or len(np.unique(one.addresses[0])) < len(first)
 
 
-def _deal(memory: Memory, code: Code) -> Ints:
-    """Hands the memory's vectors to the threads in turn."""
+def _round_robin(memory: AddressTable, code: Code) -> Ints:
+    """The atom at each [thread, position] when the memory's 16-byte vectors go to the threads in turn."""
     vector, place = _vectors(memory, code)
-    turn, thread = np.divmod(np.unique(vector, return_inverse=True)[1], THREADS)
+    turn, thread = np.divmod(np.unique(vector, return_inverse=True)[1], code.threads)
     width = VECTOR_BYTES * 8 // code.atom_bits
-    atoms = np.full((THREADS, (turn.max() + 1) * width), NOTHING)
+    atoms = np.full((code.threads, (turn.max() + 1) * width), NOTHING)
     atoms[thread, turn * width + place] = np.arange(len(vector))
     return atoms

@@ -1,4 +1,16 @@
-"""Dividing a table of addresses by the layouts of vector and matrix instructions."""
+"""Finding the vector and matrix instructions that make up a table of addresses.
+
+The table gives the address of the atom at each [thread, position]. All threads run the same instruction, so one can
+serve a set of positions only if its own layout *divides* the table there: in every thread, those positions must have
+the addresses that the instruction would reach from one base. For a vector, they are consecutive and aligned.
+
+Here two threads each hold six 32-bit atoms. Positions 0 to 3 make a 16-byte vector. Positions 4 and 5 are consecutive
+too, but they are not aligned in the second thread, so each takes an access of its own.
+
+>>> batches, leftover = by_vectors(np.array([[0, 1, 2, 3, 8, 9], [4, 5, 6, 7, 11, 12]]), 32, [4, 8, 16])
+>>> [(batch.size, batch.positions[0].tolist(), batch.addresses.tolist()) for batch in batches]
+[(16, [[0, 1, 2, 3]], [[0, 16]]), (4, [[4], [5]], [[32, 44], [36, 48]])]
+"""
 
 from __future__ import annotations
 
@@ -9,8 +21,10 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
+from layoutalg.algebra.xor import floor_log2
 from layoutalg.hardware import banks, costs
 from layoutalg.hardware.memory import LANES, VECTOR_BYTES, WORD_BITS
+from layoutalg.hardware.targets import Target
 from layoutalg.hardware.transfers import MATRIX_REGISTERS, MATRIX_SHAPES
 from layoutalg.planning.movement.code import NOTHING, Bools, Ints, column_classes
 
@@ -30,28 +44,35 @@ class Batch:
     def conflicts(self) -> int:
         return banks.conflicts(self.addresses, self.size)
 
-    def cost(self, atom_bits: int, banked: bool) -> int:
+    def cost(self, atom_bits: int, conflict_cost: int) -> int:
         """With an estimate for the words that have to be packed or taken apart."""
         per_word = WORD_BITS // atom_bits
         words = self.positions[0].reshape(-1, min(per_word, self.positions.shape[2]))
-        natural = (words == words[:, :1] // per_word * per_word + np.arange(words.shape[1])).all(axis=1)
-        alu = len(words) * self.selects + len(words) - np.count_nonzero(natural)
-        stalls = self.conflicts if banked else 0
-        return int(costs.MOVE * len(self.addresses) + costs.ALU * alu + costs.BANK_CONFLICT * stalls)
+        in_place = (words == words[:, :1] // per_word * per_word + np.arange(words.shape[1])).all(axis=1)
+        repacked = len(words) - np.count_nonzero(in_place)
+        alu = len(words) * self.selects + repacked
+        return int(costs.MOVE * len(self.addresses) + costs.ALU * alu + conflict_cost * self.conflicts)
 
 
-def by_vectors(table: Ints, atom_bits: int, sizes: Collection[int]) -> tuple[list[Batch], list[int]]:
-    """The widest vectors of `sizes` bytes for `table[thread, position]`, and the positions that fit none."""
+class Division(NamedTuple):
+    """The accesses that make up a table."""
+
+    batches: list[Batch]
+    leftover: list[int]  # the positions that are too narrow for any instruction
+
+
+def by_vectors(table: Ints, atom_bits: int, sizes: Collection[int]) -> Division:
+    """The widest vectors of `sizes` bytes for `table[thread, position]`, taken greedily in the order of addresses."""
     widths = sorted((size * 8 // atom_bits for size in sizes if size * 8 >= atom_bits), reverse=True)
-    batches, left = [], []
+    batches, leftover = [], []
     for columns in column_classes(table >= 0):
         active = table[:, columns[0]] >= 0
         part = table[:, columns] if active.all() else table[active][:, columns]
         order = np.argsort(part[0], kind="stable")
         part, columns = part[:, order], columns[order]
-        alignment = np.bitwise_or.reduce(part, axis=0).tolist()
+        alignment = np.bitwise_or.reduce(part, axis=0).tolist()  # has a low bit if any thread's address has
         follows = (part[:, 1:] == part[:, :-1] + 1).all(axis=0).tolist()
-        starts: dict[int, list[int]] = {}
+        starts: dict[int, list[int]] = {}  # of the vectors of each width
         at = 0
         while at < len(columns):
             for width in widths:
@@ -60,13 +81,13 @@ def by_vectors(table: Ints, atom_bits: int, sizes: Collection[int]) -> tuple[lis
                     at += width
                     break
             else:
-                left.append(int(columns[at]))
+                leftover.append(int(columns[at]))
                 at += 1
         for width, firsts in starts.items():
             positions = columns[np.add.outer(firsts, np.arange(width))]
             addresses = np.where(active, table[:, positions[:, 0]].T * atom_bits // 8, NOTHING)
             batches.append(Batch(None, width * atom_bits // 8, active, addresses, positions[None]))
-    return batches, left
+    return Division(batches, leftover)
 
 
 class MatrixAtoms(NamedTuple):
@@ -76,6 +97,15 @@ class MatrixAtoms(NamedTuple):
     lane_column: Ints
     slot_row: Ints
     slot_column: Ints
+
+
+def matrix_forms(target: Target, loading: bool) -> list[str]:
+    """The forms of `ldmatrix`, or of `stmatrix`, that the target has."""
+    return [
+        form
+        for form, shape in MATRIX_SHAPES.items()
+        if (shape.loads if loading else shape.stores) and (target.byte_matrices or not shape.needs_byte_matrices)
+    ]
 
 
 @lru_cache(maxsize=32)
@@ -91,7 +121,12 @@ def matrix_atoms(form: str, atom_bits: int) -> MatrixAtoms | None:
 
 
 def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
-    """`ldmatrix` or `stmatrix` of this form for as many positions as it divides."""
+    """`ldmatrix` or `stmatrix` of this form for as many positions as it divides.
+
+    Several lanes share each 16-byte row of a matrix, and the first of them is its *leader*. A position fits if, once
+    each lane's own column is subtracted, every lane has its leader's address, and all rows agree on what column is
+    left. Positions that fit and have the same rows form a *bundle*, which is complete if it fills those rows.
+    """
     shape = matrix_atoms(form, atom_bits)
     if shape is None:
         return []
@@ -102,21 +137,21 @@ def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
     for columns in column_classes(table >= 0):
         warps = (table[:, columns[0]] >= 0).reshape(-1, LANES)
         if (warps != warps[:, :1]).any():
-            continue
-        # The quotient: what is left of each address without the lane's own part.
+            continue  # whole warps must run it
+        # The first active warp rules out most positions cheaply.
         probe = table[np.argmax(warps) :][:LANES, columns] - shape.lane_column[:, None]
         columns = columns[(probe == probe[leader_of]).all(axis=0)]
         if not len(columns):
             continue
-        rest = table[:, columns].reshape(-1, LANES, len(columns))[warps[:, 0]] - shape.lane_column[:, None]
-        rows, within = np.divmod(rest[:, leaders], row_atoms)
-        divides = (rest == rest[:, leader_of]).all(axis=(0, 1)) & (within == within[0, 0]).all(axis=(0, 1))
-        bundles: dict[bytes, dict[int, int]] = {}
+        quotient = table[:, columns].reshape(-1, LANES, len(columns))[warps[:, 0]] - shape.lane_column[:, None]
+        rows, within = np.divmod(quotient[:, leaders], row_atoms)
+        divides = (quotient == quotient[:, leader_of]).all(axis=(0, 1)) & (within == within[0, 0]).all(axis=(0, 1))
+        bundles: dict[bytes, dict[int, int]] = {}  # by their rows: the position in each column
         for at in np.flatnonzero(divides).tolist():
             bundles.setdefault(rows[..., at].tobytes(), {})[int(within[0, 0, at])] = at
         offsets = set(shape.slot_column.tolist())
-        whole = [bundle for bundle in bundles.values() if offsets <= bundle.keys()]
-        batches += _instructions(form, shape, whole, rows, leaders, columns, warps[:, 0], atom_bits)
+        complete = [bundle for bundle in bundles.values() if offsets <= bundle.keys()]
+        batches += _instructions(form, shape, complete, rows, leaders, columns, warps[:, 0], atom_bits)
     return batches
 
 
@@ -130,9 +165,12 @@ def _instructions(
     warps: Bools,
     atom_bits: int,
 ) -> list[Batch]:
-    """A bundle is the positions that share their rows. Any bundles make a matrix, and any matrices an instruction."""
-    depth = int(shape.slot_row.max()) + 1
-    height = depth * len(leaders)
+    """Any complete bundles make a matrix, and any matrices an instruction: `.x4` while they last, `.x2`, `.x1`.
+
+    `rows` is [active warp, leader, position], with positions numbered within `columns`.
+    """
+    depth = int(shape.slot_row.max()) + 1  # bundles in a matrix
+    height = depth * len(leaders)  # rows in a matrix
     slots = list(zip(shape.slot_row.tolist(), shape.slot_column.tolist(), strict=True))
     matrices = np.array(
         [[bundles[at + row][column] for row, column in slots] for at in range(0, len(bundles) - depth + 1, depth)]
@@ -146,6 +184,7 @@ def _instructions(
             taken, matrices = matrices[: count * together], matrices[count * together :]
             starts = rows[:, :, taken[:, first_of_row]].transpose(2, 0, 1, 3)  # [matrix, warp, leader, row]
             starts = starts.reshape(count, together, -1, height).swapaxes(1, 2).reshape(count, -1, together * height)
+            # Lane i gives the address of the instruction's row i, whichever lanes receive that row.
             addresses = np.full((count, len(warps), LANES), NOTHING)
             addresses[:, warps, : together * height] = starts * VECTOR_BYTES
             positions = columns[taken].reshape(1, count, -1)
@@ -155,21 +194,26 @@ def _instructions(
 
 
 def staggered(batch: Batch, atom_bits: int, conflict_cost: int) -> Batch:
-    """Lets lanes that collide take a batch's vectors in different orders, for as long as that pays."""
+    """Lets lanes that collide take a batch's vectors in different orders, for as long as that pays.
+
+    If all lanes meet in one bank in access 0, and in another in access 1, the odd lanes can take access 1 first. That
+    halves the conflicts, and costs a select for each register. A *flip* is such a swap, for one bit of the lane and
+    one of the access's number, as a table [access, thread] of the access to take instead.
+    """
     count, threads = batch.addresses.shape
     words = count * max(batch.size // 4, 1)
     thread, access = np.arange(threads), np.arange(count)[:, None]
     flips = [
         access ^ (thread >> lane_bit & 1) << access_bit
-        for lane_bit in range(banks.phase_threads(batch.size).bit_length() - 1)
-        for access_bit in range((count & -count).bit_length() - 1)
+        for lane_bit in range(floor_log2(banks.phase_threads(batch.size)))
+        for access_bit in range(floor_log2(count & -count))  # those that pair all accesses off
     ]
-    stalls = batch.conflicts
-    while stalls and flips:
+    conflicts = batch.conflicts
+    while conflicts and flips:
         after = [banks.conflicts(batch.addresses[flip, thread], batch.size) for flip in flips]
-        if (stalls - min(after)) * conflict_cost <= words * costs.ALU:
+        if (conflicts - min(after)) * conflict_cost <= words * costs.ALU:
             break
-        stalls, flip = min(after), flips[after.index(min(after))]
+        conflicts, flip = min(after), flips[after.index(min(after))]
         positions = np.broadcast_to(batch.positions, (threads, count, batch.size * 8 // atom_bits))
         batch = attrs.evolve(
             batch,

@@ -1,4 +1,12 @@
-"""From one register layout to another, by the cheapest route."""
+"""Bringing atoms from the threads that hold them to the threads that want them, by the cheapest route.
+
+If every thread has its own already, there is nothing to do. If they stay within their warps, shuffles will do, and
+`movmatrix` may. Shared memory always works, given some scratch: store, wait at a barrier, and load.
+
+Scratch may be smaller than the array. We then lay the array out as if it fitted, cut that layout into equal *windows*,
+and move one window in each *round*. With 12 KiB of scratch, 32 KiB go in three rounds of up to 11 KiB, if the layout
+may be cut at every 1 KiB.
+"""
 
 from __future__ import annotations
 
@@ -8,42 +16,45 @@ from math import prod
 
 import numpy as np
 
+from layoutalg.algebra.digits import ceil_div
+from layoutalg.algebra.xor import floor_log2
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, THREADS, VECTOR_BYTES, round_up
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, VECTOR_BYTES, round_up
 from layoutalg.ir.instructions import Barrier
 from layoutalg.ir.program import SCRATCH
-from layoutalg.planning.movement import access, irregular_layouts, scratch_layouts
-from layoutalg.planning.movement.access import Memory
+from layoutalg.planning.movement import access, irregular_layouts
+from layoutalg.planning.movement.access import AddressTable
 from layoutalg.planning.movement.arrange import arranging_cost
 from layoutalg.planning.movement.code import MAX_COST, NOTHING, Bools, Code, Held, Ints, OverBudget, first_holders, only
-from layoutalg.planning.movement.shuffles import by_movmatrix, by_shuffles, find
+from layoutalg.planning.movement.scratch_layouts import ScratchLayout, design
+from layoutalg.planning.movement.shuffles import by_movmatrix, by_shuffles, find_holders
 
-_NEVER = 1000  # as the price of a bank conflict: more than any number of selects
+_PROHIBITIVE = 1000  # as the price of a bank conflict: more than any number of selects
 _MOST_REGISTERS = 512  # twice what a thread has, and all that a lane of TMEM holds
 _SAMPLE_ROUNDS = 32  # after which the cost of all rounds is foreseen
 
 
 def exchange(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
     """Brings `atoms` to their threads, and returns their `where`. `shape` is the array's, with an axis for atoms."""
-    found = find(held, atoms)
+    holders = find_holders(held, atoms)
     wanted = atoms >= 0
-    travelling = wanted & (found.thread != np.arange(THREADS)[:, None])
+    travelling = wanted & (holders.thread != np.arange(code.threads)[:, None])
     if not travelling.any():
         code.notes.append("each thread already holds its elements, so registers are renamed or repacked")
-        return found.where
+        return holders.where
     routes: list[tuple[str, Callable[[Code], Ints]]] = []
     ruled_out = [f"not renaming or prmt alone: {_example(shape, atoms, travelling)}, which it does not hold"]
-    if (missing := wanted & (found.thread < 0)).any():
+    if (missing := wanted & (holders.thread < 0)).any():
         ruled_out.append(f"not movmatrix or shuffles: {_example(shape, atoms, missing)}, which only other warps hold")
     else:
         trial = code.trial()
         if (where := by_movmatrix(trial, held, atoms)) is None:
             ruled_out.append("not movmatrix: the layouts do not differ by transposed 8x8 blocks of 16 bits")
         else:
-            routes.append(("movmatrix", partial(_adopt, trial, where)))
-        routes.insert(0, ("shuffles", lambda trial: by_shuffles(trial, found, atoms)))
+            routes.append(("movmatrix", partial(Code.adopt, trial=trial, result=where)))
+        routes.insert(0, ("shuffles", lambda trial: by_shuffles(trial, holders, atoms)))
     if code.scratch_budget >= costs.MIN_SCRATCH:
-        # Dear shuffles take long to plan, so this comes first, and sets a cost at which to give them up.
+        # Costly shuffles take long to plan, so this comes first, and sets a cost at which to give them up.
         routes.insert(0, ("through shared memory", lambda trial: through_scratch(trial, shape, held, atoms)))
     else:
         ruled_out.append(f"not shared memory: it needs {costs.MIN_SCRATCH} bytes, and has {code.scratch_budget}")
@@ -52,19 +63,15 @@ def exchange(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Int
     return where
 
 
-def _adopt(trial: Code, where: Ints, code: Code) -> Ints:
-    code.adopt(trial)
-    return where
-
-
 def _example(shape: tuple[int, ...], atoms: Ints, among: Bools) -> str:
+    """The first [thread, position] `among` these, in words, for a plan's notes."""
     thread, position = divmod(int(among.argmax()), atoms.shape[1])
     element = tuple(int(at) for at in np.unravel_index(atoms[thread, position], shape)[:-1])
     return f"thread {thread} needs element {element}"
 
 
 def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
-    """Lays the atoms out as if all fitted, and then moves one window of that layout in each round."""
+    """Tries scratch layouts until one has no bank conflict, and otherwise keeps the one with the fewest."""
     writer = Held(first_holders(only(held.atoms, atoms)), held.where)
     if code.scratch_bytes:  # an earlier exchange may still be reading it
         code.add(Barrier())
@@ -73,33 +80,38 @@ def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints)
     attempts = []
     for memory, block in layouts(code, shape, writer.atoms, atoms):
         trial = code.trial()
-        where = _in_rounds(trial, memory._replace(buffer=SCRATCH, conflict_cost=_NEVER), block, writer, atoms)
+        where = _in_rounds(trial, memory._replace(buffer=SCRATCH, conflict_cost=_PROHIBITIVE), block, writer, atoms)
         attempts.append((trial, where))
         if not trial.bank_conflicts or spills:
             break
-    trial, where = min(attempts, key=lambda attempt: attempt[0].bank_conflicts)
-    return _adopt(trial, where, code)
+    return code.adopt(*min(attempts, key=lambda attempt: attempt[0].bank_conflicts))
 
 
-def layouts(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints) -> Iterator[tuple[Memory, int]]:
-    """Layouts to try, best first, each with the atoms that a round should take a multiple of."""
+def layouts(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints) -> Iterator[ScratchLayout]:
+    """Layouts to try, best first."""
     line = BANKS * BANK_BYTES * 8 // code.atom_bits
-    if design := scratch_layouts.design(code, shape, writer, reader, code.scratch_budget * 8 // code.atom_bits):
-        yield Memory("shared", SCRATCH, design.addresses[None]), design.block
+    if designed := design(code, shape, writer, reader, code.scratch_budget * 8 // code.atom_bits):
+        yield designed
     for memory in irregular_layouts.swizzled_orders(code, shape, writer, reader):
-        yield memory, line
-    yield irregular_layouts.coloured(code, prod(shape), writer, reader), line
+        yield ScratchLayout(memory, line)
+    yield ScratchLayout(irregular_layouts.coloured(code, prod(shape), writer, reader), line)
 
 
-def _in_rounds(code: Code, memory: Memory, block: int, writer: Held, reader: Ints) -> Ints:
-    size = int(memory.table(reader).max()) + 1
-    budget = code.scratch_budget // VECTOR_BYTES * VECTOR_BYTES * 8 // code.atom_bits
+def _window(size: int, budget: int, block: int) -> int:
+    """How many of `size` atoms a round moves: whole blocks, and no more than the fewest rounds need."""
     if size <= budget:
-        window = size
-    elif block <= budget:
-        window = round_up(-(-size // -(-size // (budget // block * block))), block)
-    else:
-        window = 1 << budget.bit_length() - 1
+        return size
+    if block > budget:
+        return 1 << floor_log2(budget)
+    room = budget // block * block
+    rounds = ceil_div(size, room)
+    return round_up(ceil_div(size, rounds), block)
+
+
+def _in_rounds(code: Code, memory: AddressTable, block: int, writer: Held, reader: Ints) -> Ints:
+    size = int(memory.table(reader).max()) + 1
+    usable_bytes = code.scratch_budget // VECTOR_BYTES * VECTOR_BYTES
+    window = _window(size, usable_bytes * 8 // code.atom_bits, block)
     code.scratch_bytes = max(code.scratch_bytes, round_up(window * code.atom_bits, 8 * VECTOR_BYTES) // 8)
     if window == size:
         return _round(code, memory, writer, reader)
@@ -113,7 +125,7 @@ def _in_rounds(code: Code, memory: Memory, block: int, writer: Held, reader: Int
     for done, number in enumerate(numbers):
         if done >= _SAMPLE_ROUNDS and code.cost * len(numbers) > MAX_COST * done:
             raise OverBudget
-        if done:
+        if done:  # the round before may still be reading
             code.add(Barrier())
         sent, received = sent_in[number], received_in[number]
         part = Held(np.where(written[:, sent] == number, writer.atoms[:, sent], NOTHING), writer.where[:, sent])
@@ -132,7 +144,7 @@ def _positions_by_round(rounds: Ints) -> dict[int, list[int]]:
     return positions
 
 
-def _round(code: Code, memory: Memory, writer: Held, reader: Ints) -> Ints:
+def _round(code: Code, memory: AddressTable, writer: Held, reader: Ints) -> Ints:
     access.store(code, memory, writer)
     code.add(Barrier())
     return access.load(code, memory, reader)

@@ -1,77 +1,107 @@
-"""Short index expressions for tables of one value a thread."""
+"""Turning a table of one value for each thread into a short index expression.
+
+Routes work out addresses, lanes and selectors as tables, but a thread must compute its own from its id. So we fit the
+forms that layouts give rise to, simplest first, and check each fit against the whole table:
+
+1. a sum of the id's bits, each times a stride, for plain strides;
+2. a XOR of the id's bits, each times a vector, for swizzles;
+3. a sum of quotients of the id, for extents that are not powers of two;
+4. one of those under a known swizzle.
+
+A `Lookup` in the table itself is the last resort.
+
+>>> formula(16 * np.arange(128) + 4, THREAD) == binary("+", binary("*", THREAD, 16), 4)
+True
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
+from layoutalg.algebra.f2 import diagonals
 from layoutalg.algebra.tables import scramble_all
-from layoutalg.hardware.memory import THREADS
 from layoutalg.ir.index import CTA, THREAD, Index, Lookup, binary
 from layoutalg.planning.movement.code import Bools, Ints
 
-
-def thread_index(rows: int) -> Index:
-    """What a table's row number is: a table for a pair has a row for each thread of both CTAs."""
-    return THREAD if rows == THREADS else binary("+", THREAD, binary("*", CTA, THREADS))
+_MAX_QUOTIENTS = 4
 
 
-def formula(values: Ints, active: Bools | None = None, xor: Sequence[int] = (), of: Index | None = None) -> Index:
-    """An expression that equals `values[i]` wherever `active[i]`, `i` being the thread unless `of` says otherwise.
+class _Table(NamedTuple):
+    """A table as bytes, so that fits can be cached: most accesses of a copy differ only by a constant."""
+
+    values: bytes  # 0 in the rows that are not active
+    active: bytes  # empty if all rows are
+
+    def unpack(self) -> tuple[Ints, Ints]:
+        """The values, and the numbers of the active rows."""
+        values = np.frombuffer(self.values, np.int64)
+        return values, np.flatnonzero(np.frombuffer(self.active, bool)) if self.active else np.arange(len(values))
+
+
+def thread_index(rows: int, threads: int) -> Index:
+    """The row that a thread reads in a table of so many. A pair's table has a row for each thread of both CTAs."""
+    return THREAD if rows == threads else binary("+", THREAD, binary("*", CTA, threads))
+
+
+def formula(values: Ints, index: Index, active: Bools | None = None, xor: Sequence[int] = ()) -> Index:
+    """An expression in `index` that equals `values[index]` wherever `active[index]`.
 
     No active value is negative. `xor` is a swizzle that the values may have gone through.
     """
-    index = thread_index(len(values)) if of is None else of
     mask = b"" if active is None or active.all() else active.tobytes()
     first = int(values[mask.index(1) if mask else 0])
 
-    def key(table: Ints) -> bytes:
-        return (table * active if active is not None and mask else table).tobytes()
+    def table(relative: Ints) -> _Table:
+        return _Table((relative * active if active is not None and mask else relative).tobytes(), mask)
 
-    if (found := _sum_of_bits(key(values - first), mask, index)) is not None:
+    if (found := _sum_of_bits(table(values - first), index)) is not None:
         return binary("+", found, first)
-    if (flipped := _xor_of_bits(key(values ^ first), mask, index)) is not None:
-        found, reach = flipped
-        return binary("+", binary("^", found, first & reach), first & ~reach)
-    if (found := _staircase(key(values - first), mask, index)) is not None:
+    if (flipped := _xor_of_bits(table(values ^ first), index)) is not None:
+        found, changing = flipped
+        # The bits that never change are added, so that they can become an instruction's immediate offset.
+        return binary("+", binary("^", found, first & changing), first & ~changing)
+    if (found := _sum_of_quotients(table(values - first), index)) is not None:
         return binary("+", found, first)
     if xor:
         plain = scramble_all(values, xor)
         if (scramble_all(plain, xor) == values).all():
-            inner = formula(plain, active, of=index)
+            inner = formula(plain, index, active)
             if not isinstance(inner, Lookup):
-                return binary("^", inner, _linear([image ^ (1 << bit) for bit, image in enumerate(xor)], inner))
+                return binary("^", inner, _xor_of_shifts([image ^ (1 << bit) for bit, image in enumerate(xor)], inner))
     return Lookup(tuple((values if active is None else np.where(active, values, first)).tolist()), index)
 
 
-def formulas(rows: Ints, active: Bools, xor: Sequence[int]) -> Iterator[Index]:
+def formulas(rows: Ints, index: Index, active: Bools, xor: Sequence[int]) -> Iterator[Index]:
     """The `formula` of each row. Most differ from an earlier one only in bits that all its threads share."""
     live = rows if active.all() else rows[:, active]
     varying = int(np.bitwise_or.reduce(live ^ live[:, :1], axis=None))
     shifts = (live[:, 0] & ~varying).tolist()
-    known: dict[bytes, tuple[Index, int]] = {}
+    known: dict[bytes, tuple[Index, int]] = {}  # by a row's varying bits: its formula, and its other bits
     for row, rest, shift in zip(rows, live & varying, shifts, strict=True):
         key = rest.tobytes()
         if key not in known or isinstance(known[key][0], Lookup):
-            known[key] = formula(row, active, xor), shift
+            known[key] = formula(row, index, active, xor), shift
         yield binary("+", known[key][0], shift - known[key][1])
 
 
-def predicate(active: Bools) -> Index:
+def predicate(active: Bools, index: Index) -> Index:
     """An expression that is 1 for the threads in `active`, and 0 for the rest."""
-    return _predicate(active.tobytes())
+    return _predicate(active.tobytes(), index)
 
 
 @lru_cache(maxsize=1024)
-def _predicate(mask: bytes) -> Index:
+def _predicate(mask: bytes, index: Index) -> Index:
+    """Tries a test of some bits of the index, a range, and then both together."""
     threads = np.flatnonzero(np.frombuffer(mask, bool))
     if len(threads) in (0, len(mask)):
         return int(len(threads) > 0)
-    index, everyone = thread_index(len(mask)), np.arange(len(mask))
+    everyone = np.arange(len(mask))
     low, high = int(threads[0]), int(threads[-1])
-    fixed = (len(mask) - 1) & ~int(np.bitwise_or.reduce(threads ^ low))
+    fixed = (len(mask) - 1) & ~int(np.bitwise_or.reduce(threads ^ low))  # the bits in which all agree
     on_fixed_bits = binary("==", binary("&", index, fixed), low & fixed)
     matching = everyone[(everyone & fixed) == low & fixed]
     if len(matching) == len(threads):
@@ -81,12 +111,7 @@ def _predicate(mask: bytes) -> Index:
         return in_range
     if np.count_nonzero((low <= matching) & (matching <= high)) == len(threads):
         return binary("&", on_fixed_bits, in_range)
-    return formula(np.frombuffer(mask, bool).astype(np.int64))
-
-
-def _unkey(table: bytes, mask: bytes) -> tuple[Ints, Ints]:
-    values = np.frombuffer(table, np.int64)
-    return values, np.flatnonzero(np.frombuffer(mask, bool)) if mask else np.arange(len(values))
+    return formula(np.frombuffer(mask, bool).astype(np.int64), index)
 
 
 def _bit_pairs(rows: Ints, count: int) -> list[tuple[int, int]]:
@@ -99,14 +124,14 @@ def _bit_pairs(rows: Ints, count: int) -> list[tuple[int, int]]:
 
 
 @lru_cache(maxsize=1024)
-def _sum_of_bits(table: bytes, mask: bytes, index: Index) -> Index | None:
-    values, rows = _unkey(table, mask)
+def _sum_of_bits(table: _Table, index: Index) -> Index | None:
+    values, rows = table.unpack()
     strides = [int(values[high] - values[low]) for low, high in _bit_pairs(rows, len(values))]
     totals = ((rows[:, None] >> np.arange(len(strides))) & 1) @ np.array(strides, np.int64)
     if (totals - totals[0] != values[rows]).any():
         return None
     total: Index = -int(totals[0])
-    start = 0
+    start = 0  # A run of bits whose strides double is one field, and takes one term.
     for stop in range(1, len(strides) + 1):
         if stop == len(strides) or strides[stop] != 2 * strides[stop - 1]:
             field = binary(">>", index, start)
@@ -117,46 +142,46 @@ def _sum_of_bits(table: bytes, mask: bytes, index: Index) -> Index | None:
 
 
 @lru_cache(maxsize=1024)
-def _xor_of_bits(table: bytes, mask: bytes, index: Index) -> tuple[Index, int] | None:
+def _xor_of_bits(table: _Table, index: Index) -> tuple[Index, int] | None:
     """The expression, and the bits of the value that it can change."""
-    values, rows = _unkey(table, mask)
+    values, rows = table.unpack()
     images = [int(values[high] ^ values[low]) for low, high in _bit_pairs(rows, len(values))]
     totals = scramble_all(rows, images)
     if (totals ^ totals[0] != values[rows]).any():
         return None
-    return binary("^", _linear(images, index), int(totals[0])), reduce(int.__or__, images, 0)
+    return binary("^", _xor_of_shifts(images, index), int(totals[0])), reduce(int.__or__, images, 0)
 
 
-def _linear(images: Sequence[int], index: Index) -> Index:
+def _xor_of_shifts(images: Sequence[int], index: Index) -> Index:
     """The XOR of `images[i]` over the bits `i` of `index`, with one mask and shift for each distance moved."""
-    masks: dict[int, int] = {}
-    for bit, image in enumerate(images):
-        for to in range(image.bit_length()):
-            if image >> to & 1:
-                masks[to - bit] = masks.get(to - bit, 0) | 1 << bit
     total: Index = 0
-    for distance, mask in masks.items():
-        total = binary("^", total, binary("<<" if distance > 0 else ">>", binary("&", index, mask), abs(distance)))
+    for distance, mask in diagonals(images).items():
+        total = binary("^", total, binary("<<" if distance < 0 else ">>", binary("&", index, mask), abs(distance)))
     return total
 
 
 @lru_cache(maxsize=1024)
-def _staircase(table: bytes, mask: bytes, index: Index) -> Index | None:
-    """A sum of terms `step * ((index + phase) / period)`, which is what a mixed radix makes of consecutive threads."""
-    values, rows = _unkey(table, mask)
+def _sum_of_quotients(table: _Table, index: Index) -> Index | None:
+    """A sum of terms `step * ((index + phase) / period)`, which is what a mixed radix makes of consecutive threads.
+
+    Such a term rises by `step` once in each period. So we peel off the most frequent rise until none is left: the
+    values 0, 1, 2, 8, 9, 10 rise by 1 everywhere and by 5 more at every third, which is `index + 5 * (index / 3)`.
+    """
+    values, rows = table.unpack()
     if rows[-1] - rows[0] + 1 != len(rows):
         return None
-    jumps, later = np.diff(values[rows]), rows[1:]
+    rises, later = np.diff(values[rows]), rows[1:]
     total: Index = 0
-    for _ in range(5):
-        places = np.flatnonzero(jumps)
+    for _ in range(_MAX_QUOTIENTS + 1):
+        places = np.flatnonzero(rises)
         if not len(places):
             return total
         period = int(np.diff(places).min()) if len(places) > 1 else len(values)
         phase = -int(later[places[0]]) % period
         hit = (later + phase) % period == 0
-        step = int(np.sort(jumps[hit])[np.count_nonzero(hit) // 2])
-        jumps = jumps - step * hit
-        stairs = binary("+", binary("/", binary("+", index, phase), period), -((int(rows[0]) + phase) // period))
-        total = binary("+", total, binary("*", stairs, step))
+        step = int(np.sort(rises[hit])[np.count_nonzero(hit) // 2])  # the median, since longer periods add to some
+        rises = rises - step * hit
+        at_first_row = (int(rows[0]) + phase) // period
+        quotient = binary("+", binary("/", binary("+", index, phase), period), -at_first_row)
+        total = binary("+", total, binary("*", quotient, step))
     return None

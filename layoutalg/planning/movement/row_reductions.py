@@ -1,4 +1,9 @@
-"""`ReduceLoad`: `tcgen05.ld.red`, and the few instructions that finish each row's reduction."""
+"""`ReduceLoad`: `tcgen05.ld.red`, and the few instructions that finish each row's reduction.
+
+Each load gives a thread some columns of its row, and their minimum or maximum. The thread combines those of its loads.
+In a tile of 64 rows, two threads share a row, and they swap their results with one shuffle. The values and the results
+then go to the layouts of their fragments, as in any copy.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from layoutalg.algebra.xor import floor_log2
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import LANES, THREADS, TMEM_HALF_QUARTER, WARPS
+from layoutalg.hardware.memory import LANES, TMEM_HALF_QUARTER
 from layoutalg.ir.index import THREAD, binary
 from layoutalg.ir.instructions import Extremum, Shuffle, TmemLoadReduce
 from layoutalg.ir.operations import ReduceLoad
@@ -17,7 +23,7 @@ from layoutalg.planning.movement import tmem, views
 from layoutalg.planning.movement.code import NOTHING, Code, Held
 from layoutalg.planning.movement.copies import Registers, write_fragment
 from layoutalg.planning.movement.exchange import exchange
-from layoutalg.planning.movement.tmem import Cells, Transfer
+from layoutalg.planning.movement.tmem import Cells, TmemAccess
 from layoutalg.tiles.tile import local_spans
 
 
@@ -28,40 +34,39 @@ def expand_reduce_load(code: Code, op: ReduceLoad, registers: Registers) -> None
     cover = list(_cover(cells, width))
     loaded: list[int] = []
     partial_results = []
-    for transfer in cover:
-        results, result = code.registers(transfer.num), code.register()
-        address = transfer.address(cells)
-        form = transfer.shape, transfer.num, *how, transfer.half_offset, op.absolute, op.propagate_nan
-        code.add(TmemLoadReduce(results, result, address, *form, when=transfer.when))
+    for access in cover:
+        results, result = code.registers(access.num), code.register()
+        address = access.address(cells)
+        form = access.shape, access.num, *how, access.half_offset, op.absolute, op.propagate_nan
+        code.add(TmemLoadReduce(results, result, address, *form, when=access.when))
         loaded += results
         partial_results.append(result)
 
-    def better(left: int, right: int) -> int:
+    def combine(left: int, right: int) -> int:
         code.add(Extremum(result := code.register(), left, right, *how, op.propagate_nan))
         return result
 
-    extreme = functools.reduce(better, partial_results)
+    extreme = functools.reduce(combine, partial_results)
     if cover[0].half_offset is not None:
-        code.add(
-            Shuffle(other := code.register(), extreme, binary("^", binary("&", THREAD, LANES - 1), TMEM_HALF_QUARTER))
-        )
-        extreme = better(extreme, other)
+        other_half = binary("^", binary("&", THREAD, LANES - 1), TMEM_HALF_QUARTER)
+        code.add(Shuffle(other := code.register(), extreme, other_half))
+        extreme = combine(extreme, other)
 
     atoms = np.maximum(tmem.atoms_of(cells, cover), NOTHING)
     values = Held(atoms, np.broadcast_to(np.array(loaded), atoms.shape))
-    rows = Held(atoms[:, :1] // width, np.full((THREADS, 1), extreme))
+    rows = Held(atoms[:, :1] // width, np.full((code.threads, 1), extreme))
     write_fragment(code, op.dst, registers, lambda trial, wanted: exchange(trial, (height, width, 1), values, wanted))
     write_fragment(code, op.rows, registers, lambda trial, wanted: exchange(trial, (height, 1), rows, wanted))
 
 
-def _cover(cells: Cells, width: int) -> Iterator[Transfer]:
+def _cover(cells: Cells, width: int) -> Iterator[TmemAccess]:
     """Only the view's own columns may be read. Reading one twice does no harm, and `.x1` does not exist."""
     needed = cells.atoms[:, :, 0] >= 0
-    first, warps = int(needed.any(axis=0).argmax()), needed.reshape(WARPS, -1).any(axis=1)
+    first, warps = int(needed.any(axis=0).argmax()), needed.reshape(tmem.QUARTERS, -1).any(axis=1)
     half_offset = width // 2 if len(cells.halves) == 1 else None
     shape, lane = ("32x32b", 0) if half_offset is None else ("16x32bx2", min(cells.halves))
     count, done = width - (half_offset or 0), 0
     while done < count:
-        num = 1 << min(max(count - done, 2), costs.BATCH_REGISTERS).bit_length() - 1
-        yield Transfer(shape, num, False, half_offset, lane, first + min(done, count - num), warps)
+        num = 1 << floor_log2(min(max(count - done, 2), costs.BATCH_REGISTERS))
+        yield TmemAccess(shape, num, False, half_offset, lane, first + min(done, count - num), warps)
         done += num

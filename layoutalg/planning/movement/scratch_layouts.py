@@ -1,8 +1,21 @@
 """A shared-memory layout that suits both a writer and a reader, by linear algebra over bits.
 
-Number the atoms so that each side's thread bits and register bits are vectors under XOR. A layout is then an ordered
-basis. An instruction form fixes what the first few vectors must be, and which vectors vary within one phase. There
-is no bank conflict when the vectors past the bank bits span nothing that either side's phase spans.
+Both sides want wide accesses and no bank conflict. Number the atoms by the bits of their coordinates. On each side,
+flipping one bit of the thread id or of the position then XORs a fixed *vector* into the atom's number. A layout is an
+ordered basis of these vectors: the one that each address bit flips. It has three parts, from the lowest bit:
+
+- The *row* is what one access covers. An instruction's form says which vectors it must or may be.
+- The *bank* vectors complete a line of 128 bytes.
+- The *segments* choose the line. The last of them choose the round, if the scratch is too small.
+
+A *phase* is the lanes that are served together. Two of them conflict if they differ only by segments. So there is no
+conflict if the segments span nothing that either side's phase spans.
+
+Take a 32x32 transpose of words. The writer's lanes run over the column bits `c0..c4`, and the reader's over the row
+bits `r0..r4`. With `c0..c4` as the banks, segments `r0..r4` would put all of the reader's lanes in one bank. The
+segments `c0^r0, ..., c4^r4` lie in neither phase, and give the familiar swizzle `32 * row + (column ^ row)`.
+
+The search tries each pair of forms for the two sides, the most promising first.
 """
 
 from __future__ import annotations
@@ -16,25 +29,33 @@ import numpy as np
 
 from layoutalg.algebra.f2 import Subspace, independent
 from layoutalg.algebra.tables import scramble_all
+from layoutalg.algebra.xor import floor_log2
 from layoutalg.hardware import banks, costs
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, THREADS, VECTOR_BYTES
-from layoutalg.hardware.transfers import MATRIX_SHAPES
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, VECTOR_BYTES
+from layoutalg.planning.movement.access import AddressTable
 from layoutalg.planning.movement.code import Code, Ints
-from layoutalg.planning.movement.division import matrix_atoms
+from layoutalg.planning.movement.division import matrix_atoms, matrix_forms
 
-_LANE_BITS = LANES.bit_length() - 1
-_ANY_SLOT = -1
+_LANE_BITS = floor_log2(LANES)
+_ANY_SLOT = -1  # in a form's row: any vector of the side's own positions will do
 _MOVE = costs.MOVE + 1 / 64  # so that a tie goes to fewer accesses
 
 
-class Design(NamedTuple):
-    addresses: Ints  # of each atom, in atoms
+class ScratchLayout(NamedTuple):
+    memory: AddressTable  # as if the scratch held all atoms
     block: int  # a round is cheapest when it takes whole blocks of this many atoms
 
 
 class _Side(NamedTuple):
+    """The writer or the reader."""
+
     threads: list[int]  # the vector of each thread-id bit; 0 if it is replicated or constant
-    slots: Subspace
+    slots: Subspace  # what the positions of one thread span
+    loads: bool
+
+    @property
+    def lanes(self) -> list[int]:
+        return self.threads[:_LANE_BITS]
 
 
 class _Form(NamedTuple):
@@ -46,17 +67,27 @@ class _Form(NamedTuple):
     matrix: bool = False
 
 
-def design(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints, budget: int) -> Design | None:
+class _Candidate(NamedTuple):
+    """An entry of the search's queue. With `choice` 0, it stands for all rows of its pair of forms."""
+
+    bound: float
+    pair: int
+    choice: int
+    row: list[int]
+
+
+def design(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints, budget: int) -> ScratchLayout | None:
     """None unless both sides are linear in the bits of the coordinates. `budget` is in atoms."""
-    vectors = np.zeros(1, np.int64)
+    vectors = np.zeros(1, np.int64)  # of each atom: its coordinates' bits, side by side
     for extent in shape:
         vectors = np.add.outer(vectors << (extent - 1).bit_length(), np.arange(extent)).reshape(-1)
-    write, read = _side(vectors, writer), _side(vectors, reader)
+    write, read = _side(vectors, writer, loads=False), _side(vectors, reader, loads=True)
     if write is None or read is None:
         return None
-    search = _Search(code, write, read, budget.bit_length() - 1)
+    search = _Search(code, write, read, floor_log2(budget))
     basis = search.best()
-    shared = len(list(takewhile(lambda vector: vector in write.slots and vector in read.slots, reversed(basis))))
+    # Where the last vectors are positions on both sides, a cut between them leaves every thread in every round.
+    free_cuts = len(list(takewhile(lambda vector: vector in write.slots and vector in read.slots, reversed(basis))))
     space = Subspace(basis)
     width = int(vectors[-1]).bit_length()
     for bit in range(width):
@@ -65,19 +96,21 @@ def design(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints, budge
     used[reader] = True
     images = [space.coordinates(1 << bit) for bit in range(width)]
     addresses = scramble_all(vectors ^ vectors[used.argmax()], images) * used[:-1]
-    block_bits = max(len(basis) - shared, search.bank_bits)
+    block_bits = max(len(basis) - free_cuts, search.bank_bits)
+    # Extents that are not powers of two leave blocks empty, and those take no room.
     gaps = np.bincount(addresses >> block_bits) == 0
     if gaps.any():
         addresses -= gaps.cumsum()[addresses >> block_bits] << block_bits
-    return Design(addresses, 1 << block_bits)
+    return ScratchLayout(AddressTable("shared", "", addresses[None]), 1 << block_bits)
 
 
-def _side(vectors: Ints, atoms: Ints) -> _Side | None:
+def _side(vectors: Ints, atoms: Ints, loads: bool) -> _Side | None:
+    """Reads each thread bit's vector off one pair of threads. None if all threads do not then agree on the rest."""
     if not (full := atoms.min() >= 0):
         atoms = atoms[:, (atoms >= 0).any(axis=0)]
     held, table = atoms >= 0, vectors.take(atoms)
-    everyone, threads = np.arange(THREADS), []
-    for bit in (1 << at for at in range(THREADS.bit_length() - 1)):
+    everyone, threads = np.arange(len(atoms)), []
+    for bit in (1 << at for at in range(floor_log2(len(atoms)))):
         both = held if full else held & held[everyone ^ bit]
         thread, position = divmod(int(both.argmax()), atoms.shape[1])
         threads.append(int(table[thread, position] ^ table[thread ^ bit, position]) * bool(both[thread, position]))
@@ -85,14 +118,16 @@ def _side(vectors: Ints, atoms: Ints) -> _Side | None:
     slots = table[0] if full else table[held.argmax(axis=0), np.arange(atoms.shape[1])]
     if ((table != slots) & held).any():
         return None
-    return _Side(threads, Subspace(independent((slots ^ slots[0]).tolist())))
+    return _Side(threads, Subspace(independent((slots ^ slots[0]).tolist())), loads)
 
 
 class _Search:
+    """All its `bits` count the bits of an address in atoms. Each `forms` has the writer's, and then the reader's."""
+
     def __init__(self, code: Code, write: _Side, read: _Side, window_bits: int) -> None:
         self.code, self.sides, self.window_bits = code, (write, read), window_bits
         self.word_bits, self.row_bits, self.bank_bits = (
-            (size * 8 // code.atom_bits).bit_length() - 1 for size in (BANK_BYTES, VECTOR_BYTES, BANKS * BANK_BYTES)
+            floor_log2(size * 8 // code.atom_bits) for size in (BANK_BYTES, VECTOR_BYTES, BANKS * BANK_BYTES)
         )
         everything = [vector for side in self.sides for vector in (*side.threads, *side.slots.basis)]
         self.vectors = list(dict.fromkeys(vector for vector in everything if vector))
@@ -100,51 +135,54 @@ class _Search:
 
     def best(self) -> list[int]:
         """Best first: a pair of forms is bounded by its accesses, and then each of its rows by its estimate."""
-        pairs = list(product(self._forms(0), self._forms(1)))
-        queue: list[tuple[float, int, int, list[int]]] = [
-            (sum(map(self._accessing, self.sides, forms)), number, 0, []) for number, forms in enumerate(pairs)
+        pairs = list(product(*map(self._forms, self.sides)))
+        queue = [
+            _Candidate(sum(map(self._access_cost, self.sides, forms)), pair, 0, []) for pair, forms in enumerate(pairs)
         ]
         heapq.heapify(queue)
-        best: tuple[float, list[int]] = float("inf"), Subspace(self.vectors).basis
-        while queue and queue[0][0] < best[0]:
-            _, number, choice, row = heapq.heappop(queue)
-            forms = pairs[number]
-            if not choice:
+        best_cost, best = float("inf"), Subspace(self.vectors).basis
+        while queue and queue[0].bound < best_cost:
+            candidate = heapq.heappop(queue)
+            forms, row = pairs[candidate.pair], candidate.row
+            if not candidate.choice:
                 for choice, row in enumerate(self._rows(forms), 1):
-                    heapq.heappush(queue, (self._estimate(forms, row), number, choice, row))
-            elif (basis := self._complete(forms, row)) is not None:
-                best = min(best, (self._estimate(forms, row, basis), basis), key=lambda scored: scored[0])
-        return best[1]
+                    heapq.heappush(queue, _Candidate(self._estimate(forms, row), candidate.pair, choice, row))
+                continue
+            basis = self._complete(forms, row)
+            if basis is not None and (cost := self._estimate(forms, row, basis)) < best_cost:
+                best_cost, best = cost, basis
+        return best
 
     @staticmethod
-    def _accessing(side: _Side, form: _Form) -> float:
+    def _access_cost(side: _Side, form: _Form) -> float:
         return _MOVE * (1 << max(len(side.slots) - len(form.row), 0))
 
-    def _forms(self, which: int) -> Iterator[_Form]:
-        lanes, bits = self.sides[which].threads[:_LANE_BITS], self.code.atom_bits
-        for width in range(min(self.row_bits, len(self.sides[which].slots)) + 1):
-            phase = banks.phase_threads(max((bits << width) // 8, 1)).bit_length() - 1
-            yield _Form((_ANY_SLOT,) * width, tuple(lanes[:phase]))
-        for name, matrix in MATRIX_SHAPES.items():
-            shape = matrix_atoms(name, bits)
-            exists = (matrix.stores, matrix.loads)[which]
-            if shape and exists and (self.code.target.byte_matrices or not matrix.needs_byte_matrices):
+    def _forms(self, side: _Side) -> Iterator[_Form]:
+        """Vectors of each width, and then matrices."""
+        lanes, bits = side.lanes, self.code.atom_bits
+        for width in range(min(self.row_bits, len(side.slots)) + 1):
+            phase_bits = floor_log2(banks.phase_threads(max((bits << width) // 8, 1)))
+            yield _Form((_ANY_SLOT,) * width, tuple(lanes[:phase_bits]))
+        for name in matrix_forms(self.code.target, side.loads):
+            if shape := matrix_atoms(name, bits):
                 in_row = {int(shape.lane_column[1 << at]): lane for at, lane in enumerate(lanes)}
                 row = tuple(in_row.get(1 << bit, _ANY_SLOT) for bit in range(self.row_bits))
+                # A phase of a matrix instruction is eight rows.
                 phase_lanes = tuple(lane for at, lane in enumerate(lanes) if 0 < shape.lane_row[1 << at] < 8)
-                if all(row):
+                if all(row):  # lanes that hold the same atoms cannot make a row
                     yield _Form(row, phase_lanes, int(shape.slot_row.max()).bit_length(), matrix=True)
 
     def _rows(self, forms: tuple[_Form, ...]) -> Iterator[list[int]]:
         """The low vectors that both forms accept, with free choices made for either side's convenience."""
         seen = []
-        for favoured in (0, 1):
+        for favoured in self.sides:
             row = self._row(forms, favoured)
             if row is not None and row not in seen:
                 seen.append(row)
                 yield row
 
-    def _row(self, forms: tuple[_Form, ...], favoured: int) -> list[int] | None:
+    def _row(self, forms: tuple[_Form, ...], favoured: _Side) -> list[int] | None:
+        """Bit by bit, a vector that meets what both forms demand there. None if there is none."""
         used = Subspace({vector for form in forms for vector in form.row if vector != _ANY_SLOT})
         row = []
         for bit in range(max(len(form.row) for form in forms)):
@@ -156,12 +194,14 @@ class _Search:
             if fixed:
                 choices = list(fixed) if len(fixed) == 1 else []
             elif len(free) == 2:
-                choices = self.sides[favoured].slots.basis
+                choices = favoured.slots.basis
             else:
                 # A vector that the other side's phase runs over costs it no bank.
-                other = forms[free[0] is self.sides[0]].phase if favoured else ()
+                other_form = forms[0] if free[0].loads else forms[1]
+                other = other_form.phase if favoured.loads else ()
                 choices = sorted(free[0].slots.basis, key=lambda vector: vector not in other)
-            vector = next((v for v in choices if all(v in s.slots for s in free) and (fixed or used.add(v))), None)
+            acceptable = (choice for choice in choices if all(choice in side.slots for side in free))
+            vector = next((choice for choice in acceptable if fixed or used.add(choice)), None)
             if vector is None or vector in row:
                 return None
             row.append(vector)
@@ -169,29 +209,36 @@ class _Search:
 
     def _estimate(self, forms: tuple[_Form, ...], row: list[int], basis: list[int] | None = None) -> float:
         """The cost of both sides; without the `basis`, as if all fitted in one round."""
-        total = 0.0
         rounds = 1 if basis is None else 1 << max(len(basis) - self.window_bits, 0)
-        inside = Subspace(basis[: self.window_bits]) if basis and rounds > 1 else None
-        for which, (side, form) in enumerate(zip(self.sides, forms, strict=True)):
-            slots = [vector for vector in side.slots.basis if inside is None or vector in inside]
-            own = [vector for vector, wanted in zip(row, form.row, strict=False) if wanted == _ANY_SLOT]
-            rest = [vector for vector in slots if vector not in own]
-            if form.matrix:
-                if len(rest) < form.row_slots or (inside and any(v not in inside for v in side.threads[:_LANE_BITS])):
-                    return float("inf")
-                inner = self.word_bits - form.row_slots
-                own = own[:inner] + rest[: form.row_slots] + own[inner:]
-            width = min(self.row_bits, len(slots)) if form.matrix else len(form.row)
-            accesses = rounds << max(len(slots) - width, 0)
-            atomic = which == 0 and self.code.atom_bits << width < 8
-            words = max(1, (1 << len(side.slots)) >> min(self.word_bits, len(own)))
-            natural = side.slots.basis[: self.word_bits]
-            strangers = sum(vector not in natural for vector in own[: self.word_bits])
-            repacks = 0 if own[: self.word_bits] == natural else max(1, strangers)
-            predicated = rounds << len(slots) > 1 << len(side.slots) and which == 1
-            selects = ((rounds << len(slots)) - (1 << len(side.slots))) >> self.word_bits if predicated else 0
-            total += _MOVE * accesses * (1 + 2 * atomic) + costs.ALU * (words * repacks + selects)
-        return total
+        window = Subspace(basis[: self.window_bits]) if basis and rounds > 1 else None
+        return sum(self._side_cost(*each, row, rounds, window) for each in zip(self.sides, forms, strict=True))
+
+    def _side_cost(self, side: _Side, form: _Form, row: list[int], rounds: int, window: Subspace | None) -> float:
+        """Accesses, repacking and selects. `window` spans what one round moves, if there are several."""
+        slots = [vector for vector in side.slots.basis if window is None or vector in window]
+        # The position vectors of one access, in the order in which its registers hold them.
+        packed = [vector for vector, wanted in zip(row, form.row, strict=False) if wanted == _ANY_SLOT]
+        if form.matrix:
+            rest = [vector for vector in slots if vector not in packed]
+            splits_warps = window and any(lane not in window for lane in side.lanes)
+            if len(rest) < form.row_slots or splits_warps:
+                return float("inf")
+            inner = self.word_bits - form.row_slots
+            packed = packed[:inner] + rest[: form.row_slots] + packed[inner:]
+        width = min(self.row_bits, len(slots)) if form.matrix else len(form.row)
+        accesses = rounds << max(len(slots) - width, 0)
+        if not side.loads and self.code.atom_bits << width < 8:
+            accesses *= 3  # a store of less than a byte takes two atomics, and their operands
+
+        held = 1 << len(side.slots)
+        words = max(1, held >> min(self.word_bits, len(packed)))
+        word_as_held, word_as_moved = side.slots.basis[: self.word_bits], packed[: self.word_bits]
+        from_other_words = sum(vector not in word_as_held for vector in word_as_moved)
+        repacks = 0 if word_as_moved == word_as_held else max(1, from_other_words)
+        # A reader that gets a position in different rounds in different threads must select among the loads.
+        surplus = (rounds << len(slots)) - held
+        selects = surplus >> self.word_bits if side.loads and surplus > 0 else 0
+        return _MOVE * accesses + costs.ALU * (words * repacks + selects)
 
     def _complete(self, forms: tuple[_Form, ...], row: list[int]) -> list[int] | None:
         """`row`, then the rest of the bank bits, then a space that meets neither phase; None if that misaligns."""
@@ -204,6 +251,7 @@ class _Search:
             spare = [vector for vector in side.slots.basis if vector not in row[: len(form.row)]]
             own = low.basis[: max(len(form.row), self.word_bits)]
             phases.append(Subspace((*own, *spare[: form.row_slots], *form.phase)))
+        # The phase of the side with the longer row becomes the banks. Both phases first grow to a whole line.
         longer = len(forms[1].row) > len(forms[0].row)
         first, second = phases[longer], phases[not longer]
         size = min(self.bank_bits, self.rank)
@@ -211,6 +259,7 @@ class _Search:
             for vector in (*other.basis, *self.vectors):
                 if len(span) < size:
                     span.add(vector)
+        # The XOR of a vector that only one phase has with one that only the other has lies in neither.
         both = Subspace(first.basis)
         only_second = [vector for vector in second.basis if both.add(vector)]
         probe = Subspace(second.basis)
@@ -224,13 +273,13 @@ class _Search:
 
     def _window_order(self, forms: tuple[_Form, ...], row: list[int]) -> Callable[[int], tuple[int, ...]]:
         """Rounds split the last vectors, which is free for a side that holds them in registers."""
-        grouped = []
+        grouped = []  # the positions that one matrix instruction takes together
         for side, form in zip(self.sides, forms, strict=True):
             if form.matrix:
                 spare = [vector for vector in side.slots.basis if vector not in row]
                 ranked = sorted(spare[form.row_slots :], key=lambda v: all(v in other.slots for other in self.sides))
                 grouped += (spare[: form.row_slots] + ranked)[: self.row_bits - form.row.count(_ANY_SLOT)]
-        lanes = [vector for side in self.sides for vector in side.threads[:_LANE_BITS]]
+        lanes = [vector for side in self.sides for vector in side.lanes]
         return lambda vector: (
             vector not in lanes,
             sum(vector in side.slots for side in self.sides),
@@ -238,6 +287,7 @@ class _Search:
         )
 
     def _aligned(self, space: Subspace, side: _Side, form: _Form) -> bool:
+        """Whether each access starts a row: nothing outside the form's row may flip an address bit within it."""
         mask = (1 << len(form.row)) - 1
         if form.matrix:
             lanes = sum(1 << bit for bit, vector in enumerate(form.row) if vector != _ANY_SLOT)

@@ -1,7 +1,18 @@
-"""Exchanges within a warp that need no memory: `shfl` and `movmatrix`."""
+"""Exchanges within a warp that need no memory: `shfl` and `movmatrix`.
+
+In one `shfl`, each lane offers one word and reads that of any lane. The difficulty is on the sending side: a lane must
+know what its reader wants, and can serve only one wish at a time. So we work in *rounds*. In round `k`, thread `t`
+reads from `partner[t] ^ k`. If `partner` is one-to-one, each thread has exactly one reader in each round. It packs
+what that reader wants into words, and the round takes as many shuffles as its busiest pair needs.
+
+The identity always works as `partner`, but one that follows the exchange's own pattern needs fewer rounds. If each lane
+wants a word of the next lane, `t ^ (t + 1)` takes five values within a warp, so the identity needs five rounds. With
+`partner[t] = t + 1`, round 0 does everything.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -9,66 +20,77 @@ from typing import NamedTuple
 
 import numpy as np
 
+from layoutalg.algebra.digits import ceil_div
 from layoutalg.algebra.f2 import Subspace
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import LANES, THREADS
+from layoutalg.hardware.memory import LANES
 from layoutalg.hardware.transfers import MATRIX_SHAPES
+from layoutalg.ir.index import THREAD
 from layoutalg.ir.instructions import MoveMatrix, Shuffle
 from layoutalg.planning.movement.arrange import arrange, arranging_cost
 from layoutalg.planning.movement.code import NOTHING, Code, Held, Ints
 from layoutalg.planning.movement.formulas import formula
 
-_THREAD = np.arange(THREADS)[:, None]
+_LANE_BITS = (1, 2, 4, 8, 16)
+_NO_ROUND = LANES  # the round of a position that wants nothing
 
 
-class Found(NamedTuple):
+class Holders(NamedTuple):
     """For each wanted atom, the nearest thread of the same warp that has it, and its register; or -1 for both."""
 
     thread: Ints
     where: Ints
 
 
-def find(held: Held, atoms: Ints, lanes: int = LANES) -> Found:
+def find_holders(held: Held, atoms: Ints, lanes: int = LANES) -> Holders:
     """Looks for `atoms` in each thread's group of `lanes`, nearest first."""
+    threads = len(atoms)
+    own = np.arange(threads)[:, None]
     count = max(held.atoms.max(), atoms.max()) + 2
     holder, place = np.full(count, NOTHING), np.full(count, NOTHING)
-    holder[held.atoms], place[held.atoms] = _THREAD, held.where
+    holder[held.atoms], place[held.atoms] = own, held.where
     holder[NOTHING] = NOTHING
     present = held.atoms >= 0
-    if np.count_nonzero(holder >= 0) == np.count_nonzero(present):
+    if np.count_nonzero(holder >= 0) == np.count_nonzero(present):  # no atom is held twice
         thread = holder[atoms]
-        near = (thread >= 0) & (thread ^ _THREAD < lanes)
-        return Found(np.where(near, thread, NOTHING), np.where(near, place[atoms], NOTHING))
+        near = (thread >= 0) & (thread ^ own < lanes)
+        return Holders(np.where(near, thread, NOTHING), np.where(near, place[atoms], NOTHING))
 
-    keys, first = np.unique((held.atoms * THREADS + _THREAD)[present], return_index=True)
+    # Search the sorted (atom, thread) pairs: in the thread itself, and then ever further away for what is missing.
+    keys, first = np.unique((held.atoms * threads + own)[present], return_index=True)
     places = held.where[present][first]
-    found = Found(np.full(atoms.shape, NOTHING), np.full(atoms.shape, NOTHING))
+    holders = Holders(np.full(atoms.shape, NOTHING), np.full(atoms.shape, NOTHING))
     rows, columns = np.nonzero(atoms >= 0)
     for distance in range(lanes):
-        wanted = atoms[rows, columns] * THREADS + (rows ^ distance)
+        wanted = atoms[rows, columns] * threads + (rows ^ distance)
         at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
         hit = keys[at] == wanted
-        found.thread[rows[hit], columns[hit]] = rows[hit] ^ distance
-        found.where[rows[hit], columns[hit]] = places[at[hit]]
+        holders.thread[rows[hit], columns[hit]] = rows[hit] ^ distance
+        holders.where[rows[hit], columns[hit]] = places[at[hit]]
         rows, columns = rows[~hit], columns[~hit]
-    return found
+    return holders
 
 
 def by_movmatrix(code: Code, held: Held, atoms: Ints) -> Ints | None:
-    """Makes each word of `atoms` by transposing a word that the warp already has, if every one can be made so."""
+    """Makes each word of `atoms` by transposing a word that the warp already has, if every one can be made so.
+
+    `movmatrix` permutes the 64 half-words of a warp's register. We undo that on `atoms`, which tells what each thread
+    would have to put in, and then see whether it holds that.
+    """
     if code.atom_bits > 16 or atoms.shape[1] % code.per_word:
         return None
     plain, transposed = (
         MATRIX_SHAPES[form].layout.grid()[::2].T.reshape(-1) for form in ("m8n8.b16", "m8n8.trans.b16")
     )
-    warps, half = THREADS // LANES, code.per_word // 2
+    warps, half = code.warps, code.per_word // 2
     halves = atoms.reshape(warps, LANES, -1, 2, half).swapaxes(2, 3).reshape(warps, 2 * LANES, -1, half)
+    # Both are [warp, half-word of the warp, register, atom].
     before = np.empty_like(halves)
     before[:, np.argsort(plain)[transposed // 2]] = halves
     needed = before.reshape(warps, LANES, 2, -1, half).swapaxes(2, 3).reshape(atoms.shape)
     if not {*needed[0].tolist()} <= {NOTHING, *held.atoms[0].tolist()}:  # one thread usually settles it
         return None
-    where = find(held, needed, lanes=1).where
+    where = find_holders(held, needed, lanes=1).where
     if ((where < 0) & (needed >= 0)).any():
         return None
     moved: dict[int, int] = {}
@@ -80,29 +102,31 @@ def by_movmatrix(code: Code, held: Held, atoms: Ints) -> Ints | None:
     return np.where(atoms >= 0, code.places(moved[word] for word in words), NOTHING)
 
 
-def by_shuffles(code: Code, found: Found, atoms: Ints) -> Ints:
-    """Moves `atoms` in rounds. In round `k`, thread `t` hears from `partner[t] ^ k`.
-
-    Any one-to-one `partner` gives each thread one listener a round, so the identity always works. A partner that
-    follows the exchange's own pattern needs fewer rounds.
-    """
-    # One shuffle brings a thread one word from one lane.
-    heard = (
-        np.bincount(found.thread[t][found.thread[t] >= 0], minlength=THREADS) * (_THREAD[:, 0] != t) for t in (0, 1)
-    )
-    code.expect(costs.MOVE * max(int((-(-counts // code.per_word)).sum()) for counts in heard))
-    orders = [np.arange(atoms.shape[1]), found.where][: 1 + (code.per_word > 1)]
-    options = sorted((_rounds(code, found, partner) for partner in _partners(found, atoms)), key=_Rounds.shuffles)
-    for count, alike in groupby(options, _Rounds.shuffles):
+def by_shuffles(code: Code, holders: Holders, atoms: Ints) -> Ints:
+    """Moves `atoms` in the fewest shuffles, and returns their `where`."""
+    code.expect(costs.MOVE * max(_fewest_shuffles(code, holders, thread) for thread in (0, 1)))
+    # Atoms can travel in the reader's order or in the sender's. Either side may then need no repacking.
+    orders = [np.arange(atoms.shape[1])]
+    if code.per_word > 1:
+        orders.append(holders.where)
+    options = sorted((_rounds(code, holders, partner) for partner in _partners(holders, atoms)), key=_Rounds.shuffles)
+    for count, equally_long in groupby(options, _Rounds.shuffles):
         code.expect(costs.MOVE * count)
-        if schedules := [s for rounds in alike for order in orders if (s := _schedule(code, found, rounds, order))]:
+        attempts = (_schedule(code, holders, rounds, order) for rounds in equally_long for order in orders)
+        if schedules := [schedule for schedule in attempts if schedule]:
             break
-    return code.cheapest([("", partial(_emit, found, schedule)) for schedule in schedules], arranging_cost)
+    return code.cheapest([("", partial(_emit, holders, schedule)) for schedule in schedules], arranging_cost)
+
+
+def _fewest_shuffles(code: Code, holders: Holders, thread: int) -> int:
+    """A lower bound: one shuffle brings `thread` one word from one other lane."""
+    senders = Counter(holders.thread[thread].tolist())
+    return sum(ceil_div(count, code.per_word) for sender, count in senders.items() if sender not in (thread, NOTHING))
 
 
 class _Rounds(NamedTuple):
-    partner: Ints
-    of_atoms: Ints  # [thread, position]; LANES for an atom that is not wanted
+    partner: Ints  # [thread]
+    of_atoms: Ints  # [thread, position]: the round in which an atom arrives
     counts: Ints  # [thread, round]: how many atoms arrive
     words: Ints  # [round]: how many shuffles it takes
 
@@ -116,54 +140,58 @@ class _Schedule(NamedTuple):
     arrival: Ints  # [thread, position]: the place at which an atom arrives, or -1 if it does not travel
 
 
-def _partners(found: Found, atoms: Ints) -> Iterator[Ints]:
-    identity = _THREAD[:, 0]
-    complete = np.flatnonzero((found.thread >= 0).all(axis=0))
-    if len(complete):
-        partner = found.thread[:, complete[0]]
-        bits = [1 << at for at in range(LANES.bit_length() - 1)]
-        steps = {bit: int(partner[bit] ^ partner[0]) for bit in bits}
+def _partners(holders: Holders, atoms: Ints) -> Iterator[Ints]:
+    """A partner that follows where one position comes from, made one-to-one if possible; and then the identity."""
+    identity = np.arange(len(atoms))
+    wanted_by_all = np.flatnonzero((holders.thread >= 0).all(axis=0))
+    if len(wanted_by_all):
+        partner = holders.thread[:, wanted_by_all[0]]
+        steps = {bit: int(partner[bit] ^ partner[0]) for bit in _LANE_BITS}
         reached, seen = Subspace(steps.values()), Subspace()
-        unused = np.unique(found.thread[0, complete] ^ partner[0]).tolist()
-        # A lane bit that does not change the first source must pick among the lanes that the other positions use.
-        idle = [bit for bit in bits if not seen.add(steps[bit]) and (atoms[bit] != atoms[0]).any()]
-        for bit in sorted(idle, key=lambda bit: bit not in unused):
-            extra = next((step for step in (*[bit] * (bit in unused), *unused, bit, *bits) if reached.add(step)), 0)
-            partner = partner ^ (identity // bit & 1) * extra
-        if (partner ^ identity != partner[0]).any():
+        other_senders = np.unique(holders.thread[0, wanted_by_all] ^ partner[0]).tolist()
+        # Lanes that differ in such a bit want different atoms of one sender, so one must start with another sender.
+        colliding = [bit for bit in _LANE_BITS if not seen.add(steps[bit]) and (atoms[bit] != atoms[0]).any()]
+        for bit in sorted(colliding, key=lambda bit: bit not in other_senders):
+            preferred = [bit] if bit in other_senders else []
+            extra = next((step for step in (*preferred, *other_senders, bit, *_LANE_BITS) if reached.add(step)), 0)
+            partner = np.where(identity & bit, partner ^ extra, partner)
+        if (partner ^ identity != partner[0]).any():  # or else it has the identity's rounds, in another order
             yield partner
     yield identity
 
 
-def _rounds(code: Code, found: Found, partner: Ints) -> _Rounds:
-    rounds = np.where(found.thread >= 0, found.thread ^ partner[:, None], LANES)
-    travelling = np.zeros(LANES + 1, bool)
-    travelling[rounds[found.thread != _THREAD]] = True
-    travelling[LANES] = False
-    slots = (rounds + _THREAD * (LANES + 1)).reshape(-1)
-    counts = np.bincount(slots, minlength=THREADS * (LANES + 1)).reshape(THREADS, LANES + 1)
-    return _Rounds(partner, rounds, counts, -(-counts.max(axis=0) // code.per_word) * travelling)
+def _rounds(code: Code, holders: Holders, partner: Ints) -> _Rounds:
+    own, round_count = np.arange(code.threads)[:, None], _NO_ROUND + 1
+    rounds = np.where(holders.thread >= 0, holders.thread ^ partner[:, None], _NO_ROUND)
+    needed = np.zeros(round_count, bool)  # a round in which every thread would read itself is not
+    needed[rounds[holders.thread != own]] = True
+    needed[_NO_ROUND] = False
+    counts = np.bincount((rounds + own * round_count).reshape(-1), minlength=code.threads * round_count)
+    counts = counts.reshape(code.threads, round_count)
+    return _Rounds(partner, rounds, counts, (counts.max(axis=0) + code.per_word - 1) // code.per_word * needed)
 
 
-def _schedule(code: Code, found: Found, option: _Rounds, order: Ints) -> _Schedule | None:
+def _schedule(code: Code, holders: Holders, option: _Rounds, order: Ints) -> _Schedule | None:
+    """Gives each travelling atom its place in the shuffled words: round by round, and by `order` within a round."""
     partner, rounds, counts, words = option
+    own = np.arange(code.threads)[:, None]
     moves = words[rounds] > 0
     by_round = np.argsort(rounds << 40 | order & 0xFFFFFFFF, axis=1, kind="stable")
     rank = np.empty_like(rounds)
-    rank[_THREAD, by_round] = np.arange(rounds.shape[1])
-    rank -= (counts.cumsum(axis=1) - counts)[_THREAD, rounds]
+    rank[own, by_round] = np.arange(rounds.shape[1])
+    rank -= (counts.cumsum(axis=1) - counts)[own, rounds]  # now within its round
 
     arrival = np.where(moves, (words.cumsum() - words)[rounds] * code.per_word + rank, NOTHING)
-    sent = np.full((THREADS, words.sum() * code.per_word), NOTHING)
-    sent[found.thread[moves], arrival[moves]] = found.where[moves]
-    if (sent[found.thread[moves], arrival[moves]] != found.where[moves]).any():
-        return None  # two listeners of one thread want different things
-    return _Schedule(sent, [partner ^ step for step in np.repeat(np.arange(LANES + 1), words)], arrival)
+    sent = np.full((code.threads, words.sum() * code.per_word), NOTHING)
+    sent[holders.thread[moves], arrival[moves]] = holders.where[moves]
+    if (sent[holders.thread[moves], arrival[moves]] != holders.where[moves]).any():
+        return None  # two readers of one thread want different things
+    return _Schedule(sent, [partner ^ step for step in np.repeat(np.arange(len(words)), words)], arrival)
 
 
-def _emit(found: Found, schedule: _Schedule, code: Code) -> Ints:
+def _emit(holders: Holders, schedule: _Schedule, code: Code) -> Ints:
     words = arrange(code, schedule.sent)
     results = code.registers(len(words))
     for result, word, source in zip(results, words, schedule.lanes, strict=True):
-        code.add(Shuffle(result, word, formula(source % LANES)))
-    return np.where(schedule.arrival >= 0, code.places(results)[schedule.arrival], found.where)
+        code.add(Shuffle(result, word, formula(source % LANES, THREAD)))
+    return np.where(schedule.arrival >= 0, code.places(results)[schedule.arrival], holders.where)

@@ -1,4 +1,9 @@
-"""Run-time starts as index expressions."""
+"""What a slice's run-time start adds to a view's addresses, as index expressions.
+
+Routes plan for the view at start 0. `check` has seen that each other start moves all elements alike, by distances
+that repeat in a cycle. In rows of 64 columns that lie 512 apart, steps of 32 move a view by 0, 32, 512, 544, and so on.
+With `n` the number of the start, that is `(n & 1) * 32` within the cycle, plus `(n >> 1) * 512` for whole cycles.
+"""
 
 from __future__ import annotations
 
@@ -53,6 +58,7 @@ def shift_of(tile: Tile, numerator: int, denominator: int) -> Shift:
 
 
 def _jumps(number: Index, cycle: list[int], per_cycle: int) -> Iterator[Jump]:
+    """The move within a cycle, and the move by whole cycles."""
     length = len(cycle)
     if length.bit_count() == 1:
         cycles, within = binary(">>", number, length.bit_length() - 1), binary("&", number, length - 1)
@@ -61,7 +67,7 @@ def _jumps(number: Index, cycle: list[int], per_cycle: int) -> Iterator[Jump]:
     high, low = np.divmod(np.array(cycle, np.int64), 1 << _LOW_BITS)
     for table, stride in ((low, 1), (high, 1 << _LOW_BITS)):
         if table.any():
-            yield Jump(formula(table, of=within), stride)
+            yield Jump(formula(table, within), stride)
     if per_cycle:
         yield Jump(cycles, per_cycle)
 
@@ -69,9 +75,10 @@ def _jumps(number: Index, cycle: list[int], per_cycle: int) -> Iterator[Jump]:
 def of_start(moving: DynamicSlice, values: Sequence[int]) -> Index:
     """An expression for the value that belongs to the slice's start. Negative values wrap around."""
     least = min(values)
-    above = formula(np.array(values, np.int64) - least, of=_number_of(moving)) if len(values) > 1 else 0
+    above = formula(np.array(values, np.int64) - least, _number_of(moving)) if len(values) > 1 else 0
     return binary("+", above, least)
 
 
 def _number_of(moving: DynamicSlice) -> Index:
+    """Which of its possible starts the slice has: 0, 1, 2, and so on."""
     return binary("/", Variable(moving.name), moving.multiple_of)

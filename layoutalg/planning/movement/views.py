@@ -13,10 +13,10 @@ from layoutalg.ir.instructions import Jump
 from layoutalg.ir.naming import name_of
 from layoutalg.planning.allocation import owned_columns
 from layoutalg.planning.copy_rules import MAX_SPAN
-from layoutalg.planning.movement.access import Memory
+from layoutalg.planning.movement.access import AddressTable
 from layoutalg.planning.movement.code import NOTHING, Code, Ints
 from layoutalg.planning.movement.starts import shift_of
-from layoutalg.planning.movement.tmem import KEEP, ZERO, Cells
+from layoutalg.planning.movement.tmem import KEEP, QUARTERS, ZERO, Cells
 from layoutalg.tiles import GmemTile, SmemTile, Tile, TmemTile, tables
 from layoutalg.tiles.tile import is_whole
 from layoutalg.tiles.tmem import halves_used
@@ -34,8 +34,8 @@ def parts_of(code: Code, tile: Tile) -> int:
 
 
 def fragment_atoms(code: Code, tile: Tile) -> Ints:
-    """A splat is taken to hold element 0."""
-    elements = np.zeros((128, 1), np.int64) if tile.storage.splat else tables.held_elements(tile)
+    """The atom at each [thread, position]. A splat is taken to hold element 0."""
+    elements = np.zeros((code.threads, 1), np.int64) if tile.storage.splat else tables.held_elements(tile)
     parts, room = parts_of(code, tile), tile.storage.element.register_bits // code.atom_bits
     if room == 1:
         return elements
@@ -49,7 +49,7 @@ def _atom_addresses(code: Code, tile: Tile) -> Ints:
     return np.add.outer(tables.bit_addresses(tile) // code.atom_bits, np.arange(parts_of(code, tile)))
 
 
-def memory_of(code: Code, tile: Tile, split: int | None, lone_writer: bool = False) -> Memory:
+def memory_of(code: Code, tile: Tile, split: int | None, lone_writer: bool = False) -> AddressTable:
     """`split` is the axis whose halves the two CTAs copy. With `lone_writer`, only the first CTA takes part."""
     assert isinstance(tile, SmemTile | GmemTile)
     storage = tile.storage
@@ -70,18 +70,20 @@ def memory_of(code: Code, tile: Tile, split: int | None, lone_writer: bool = Fal
     else:
         addresses = addresses.reshape(1, -1)
     xor = storage.swizzle.xor(8) if storage.swizzle else ()
-    return Memory(storage.memory, name_of(tile), addresses, alignment, xor, added, jumps=jumps)  # type: ignore[arg-type]
+    return AddressTable(storage.memory, name_of(tile), addresses, alignment, xor, added, jumps=jumps)  # type: ignore[arg-type]
 
 
 def cells_of(code: Code, tile: Tile) -> Cells:
+    """The view's atoms among the cells of its tile, with what a store must do to the other places."""
     assert isinstance(tile, TmemTile)
+    assert code.warps == QUARTERS, "each quarter of TMEM is reached by its own warp"
     columns = owned_columns(tile)
     grid = np.full((TMEM_LANES, columns * code.per_word), NOTHING)
 
     def mark(view: Tile, values: Ints | int, moved: int = 0) -> None:
         lanes, places = np.divmod(_atom_addresses(code, view), TMEM_LANE_STRIDE // code.atom_bits)
         places += moved * code.per_word
-        if tile.storage.padded:
+        if tile.storage.padded:  # each element has a byte, of four atoms, to itself
             grid[lanes[..., :1], places[..., :1] // 4 * 4 + np.arange(4)] = KEEP if isinstance(values, int) else ZERO
         grid[lanes, places] = values
 
