@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import Enum, auto
-from functools import cache
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
 
 import attrs
@@ -490,7 +490,7 @@ def _tensor_core_read(operand: Address | SharedMatrix, role: str) -> Effect:
     return Effect(address, OperandView(role), Mode.READ, *_TENSOR_CORE)
 
 
-@cache
+@lru_cache(maxsize=256)
 def roles_of(kind: type) -> dict[str, Role]:
     """The fields of a kind of instruction that have a role."""
     hints = get_type_hints(kind, include_extras=True)

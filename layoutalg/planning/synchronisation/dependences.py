@@ -2,8 +2,8 @@
 
 Two accesses conflict if they touch one place and one of them writes, unless the hardware keeps their order. It does so
 where they have one owner: a thread, for ordinary accesses, or a chain of MMAs. Comparing all pairs would take quadratic
-time. But a wait for an access also covers the earlier ones of its kind, so only the latest conflict of each kind counts,
-and a history that holds two positions for each place can tell it.
+time. But a wait for an access also covers the earlier ones of its kind, so only the latest conflict of each kind
+counts, and a history that holds two positions for each place can tell it.
 
 If thread 0 reads a byte at position 1 and thread 5 at position 2, its history is (latest 2, owner 5, by another 1).
 A store by thread 5 then depends on position 1, and a store by any other thread on position 2.
