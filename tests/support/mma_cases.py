@@ -3,7 +3,8 @@
 import layoutalg as la
 from layoutalg.hardware import target_of
 from layoutalg.ir.naming import with_names
-from layoutalg.planning.tensor_core import expand_mma, expand_tmem_copy
+from layoutalg.planning.lowerings.base import Setting
+from layoutalg.planning.lowerings.dispatch import lowering_of
 
 # For each kind: an operand type, the bits that it takes, the result's type, and the scales of a dense MMA.
 KINDS = {
@@ -50,8 +51,10 @@ def mma(kind="f16", m=128, n=64, steps=4, *, sparse=False, pair=False, a=None, b
 
 def issued(op, target="sm_100a"):
     """The tensor-core instructions of an operation."""
-    op, chip = with_names(op), target_of(target)
-    return expand_mma(op, chip) if isinstance(op, la.Mma) else expand_tmem_copy(op, chip, 1)
+    lowering, setting = lowering_of(op), Setting(target_of(target), cta_group=1, warps=4, scratch=0)
+    problems, decision = lowering.check(op, setting)
+    assert la.Report(problems).ok
+    return lowering.instructions(with_names(op), decision.cover, setting)
 
 
 def value_of(matrix):

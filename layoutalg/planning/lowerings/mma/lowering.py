@@ -1,29 +1,77 @@
-"""An `Mma` as `tcgen05.mma` instructions."""
+"""An `Mma` as `tcgen05.mma` instructions: one for each window of M, of N and of K in its cover."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import lru_cache
+from itertools import product
+from typing import Any
 
+from layoutalg import hardware, ir
 from layoutalg.diagnostics import Problem
+from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE, WORD_BITS
+from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Mma
-from layoutalg.planning import kernel_rules, tensor_core
+from layoutalg.planning import kernel_rules
 from layoutalg.planning.lowerings.base import Choice, Setting
 from layoutalg.planning.lowerings.descriptors import Covered, DescriptorLowering
-from layoutalg.planning.tensor_core.mma import Cover, cover
-
-if TYPE_CHECKING:
-    from layoutalg.ir.instructions import Instruction
+from layoutalg.planning.lowerings.matrices import descriptors_of
+from layoutalg.planning.lowerings.mma.cover import MmaCover, cover_mma
 
 
-class MmaLowering(DescriptorLowering[Mma, Cover]):
+class MmaLowering(DescriptorLowering[Mma, MmaCover]):
     SAME_LANE = True
 
-    def check(self, op: Mma, setting: Setting) -> Choice[Covered[Cover]]:
+    def check(self, op: Mma, setting: Setting) -> Choice[Covered[MmaCover]]:
         problems, decision = super().check(op, setting)
         return Choice([*kernel_rules.alias_problems(op), *problems], decision)
 
-    def cover(self, op: Mma, setting: Setting, problems: list[Problem]) -> Cover | None:
-        return cover(op, setting.target, problems)
+    def cover(self, op: Mma, setting: Setting, problems: list[Problem]) -> MmaCover | None:
+        return cover_mma(op, setting.target, problems)
 
-    def instructions(self, op: Mma, cover: Cover, setting: Setting) -> list[Instruction]:
-        return tensor_core.expand_mma(op, setting.target)
+    def instructions(self, op: Mma, cover: MmaCover, setting: Setting) -> list[ir.Instruction]:
+        """K is innermost, so each part of the accumulator is finished before the next."""
+        tiles, instructions = op.tiles, list[ir.Instruction]()
+        shared = {role: descriptors_of(tiles[role], x.form, x.rows, x.depth) for role, x in cover.shared.items()}
+        counts = len(cover.tmem["d"].rows), len(cover.widths), len(shared["b"][0])
+        for m, n, k in product(*map(range, counts)):
+            bits = _tmem_addresses(cover, m, n, k)
+            descriptor = _descriptor(op, cover, cover.widths[n], bits)
+            if "metadata" in bits:
+                bits["metadata"] &= ~WORD_BITS  # the address is an even column, and the selector adds the rest
+            tmem = {role: ir.Address("tmem", name_of(tiles[role]), bit // WORD_BITS) for role, bit in bits.items()}
+            operands = tmem["d"], tmem.get("a") or shared["a"][m][k], shared["b"][n][k]
+            extras = tmem.get("metadata"), tmem.get("a_scale"), tmem.get("b_scale")
+            kind, block, accumulate = cover.variant.kind.name, cover.variant.block, op.accumulate or k > 0
+            instructions.append(ir.TmemMma(kind, *operands, descriptor, accumulate, *extras, block, op.cta_group))
+        return instructions
+
+
+def _tmem_addresses(cover: MmaCover, m: int, n: int, k: int) -> dict[str, int]:
+    """By role, the bit at which the instruction for these windows finds each operand in TMEM."""
+    d = cover.tmem["d"]
+    addresses = {"d": d.layout.offset + d.rows[m] + d.columns[n]}
+    for role, operand in cover.tmem.items():
+        if operand is not d:
+            base = operand.rows[n if role == "b_scale" else m] + operand.columns[k]
+            address = operand.address(base, lane=0 if operand.is_scale else addresses["d"] // LANE)
+            assert address is not None
+            addresses[role] = address
+    return addresses
+
+
+def _descriptor(op: Mma, cover: MmaCover, width: int, addresses: dict[str, int]) -> int:
+    """It also holds the low bits of the addresses of metadata and scales."""
+    options: dict[str, Any] = {f"{role}_major": "MN" for role, part in cover.shared.items() if part.form.mn_major}
+    options |= {"negate_a": op.negate_a, "negate_b": op.negate_b, "saturate": op.saturate}
+    if op.metadata is not None:
+        options |= {"sparse": True, "selector": addresses["metadata"] // WORD_BITS % 2}
+    if op.a_scale is not None:
+        options |= {f"{role}_id": addresses[role] % WORD_BITS // 8 for role in ("a_scale", "b_scale")}
+        options["scale"] = op.a_scale.dtype
+    height = cover.path.height * op.cta_group
+    return _encoded(cover.variant.kind.name, height, width, op.a.dtype, op.b.dtype, op.d.dtype, **options)
+
+
+@lru_cache(maxsize=256)
+def _encoded(*arguments: Any, **options: Any) -> int:
+    return hardware.InstrDescriptor(*arguments, **options).encode()

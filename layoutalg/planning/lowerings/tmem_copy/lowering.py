@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from types import MappingProxyType
-from typing import TYPE_CHECKING
 
+from layoutalg import ir
 from layoutalg.diagnostics import Problem
 from layoutalg.diagnostics.rules.copies import DESTINATION_OVERLAPS
-from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, VECTOR_BYTES
+from layoutalg.hardware.matrices import DECOMPRESSIONS
+from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, VECTOR_BYTES, WORD_BITS
+from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy
-from layoutalg.planning import copy_rules, tensor_core
+from layoutalg.planning import copy_rules
 from layoutalg.planning.lowerings.base import Choice, Setting
 from layoutalg.planning.lowerings.descriptors import Covered, DescriptorLowering
-from layoutalg.planning.tensor_core.copy import Part, cover
-
-if TYPE_CHECKING:
-    from layoutalg.ir.instructions import Instruction
+from layoutalg.planning.lowerings.matrices import descriptors_of
+from layoutalg.planning.lowerings.tmem_copy.cover import Part, cover_copy
 
 
 class TmemCopyLowering(DescriptorLowering[Copy, list[Part]]):
@@ -31,7 +31,15 @@ class TmemCopyLowering(DescriptorLowering[Copy, list[Part]]):
         return Choice([*problems, *choice.problems], choice.decision)
 
     def cover(self, op: Copy, setting: Setting, problems: list[Problem]) -> list[Part]:
-        return cover(op, problems)
+        return cover_copy(op, problems)
 
-    def instructions(self, op: Copy, cover: list[Part], setting: Setting) -> list[Instruction]:
-        return tensor_core.expand_tmem_copy(op, setting.target, setting.cta_group)
+    def instructions(self, op: Copy, cover: list[Part], setting: Setting) -> list[ir.Instruction]:
+        source, instructions = op.src.storage, list[ir.Instruction]()
+        decompress = DECOMPRESSIONS[source.element.bits] if source.padded else None
+        for shape, form, rows, depth, targets in cover:
+            for (matrix,), bit in zip(descriptors_of(op.src, form, [rows], [depth]), targets, strict=True):
+                cell = ir.Address("tmem", name_of(op.dst), bit // WORD_BITS)
+                instructions.append(
+                    ir.TmemCopy(cell, matrix, shape.name, shape.multicast, decompress, setting.cta_group)
+                )
+        return instructions

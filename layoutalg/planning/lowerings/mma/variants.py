@@ -1,4 +1,4 @@
-"""Which form of `tcgen05.mma` an `Mma` asks for, and what is wrong with it before any layout is looked at."""
+"""Which variant of `tcgen05.mma` an `Mma` asks for, and what is wrong with it before any layout is looked at."""
 
 from __future__ import annotations
 
@@ -11,28 +11,28 @@ from layoutalg.hardware.kinds import KINDS, Kind
 from layoutalg.hardware.metadata import sparsity_of
 from layoutalg.hardware.targets import Target, targets_with
 from layoutalg.ir.operations import Mma
-from layoutalg.planning.tensor_core import mma_fixes as fixes
-from layoutalg.planning.tensor_core.roles import ROLES, extents_of, kind_of
+from layoutalg.planning.lowerings.mma import fixes
+from layoutalg.planning.lowerings.mma.roles import ROLES, extents_of, kind_of
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label
 
 MAX_SIDE, MAX_DEPTH = 1 << 12, 1 << 16
-_PLACES = {"registers": "registers", "tmem": "TMEM"}
+_MEMORY_NAMES = {"registers": "registers", "tmem": "TMEM"}
 
 
-class Form(NamedTuple):
-    """`sound` has the operands, by role, whose layouts can be judged. `block` is the K of a scale, were A dense."""
+class Variant(NamedTuple):
+    """`operands` has, by role, the tiles whose layouts can be judged. `block` is the K of a scale, were A dense."""
 
     kind: Kind
-    sound: dict[str, Tile]
+    operands: dict[str, Tile]
     block: int | None
 
 
-def form_of(op: Mma, target: Target, problems: list[Problem]) -> Form | None:
-    """Adds to `problems`. None if the operands are too far from any form for their layouts to mean anything."""
-    sound = _placed(op, problems)
+def variant_of(op: Mma, target: Target, problems: list[Problem]) -> Variant | None:
+    """Adds to `problems`. None if the operands are too far from any variant for their layouts to mean anything."""
+    operands = _placed(op, problems)
     kind = kind_of(op)
-    _check_types(op, kind, sound, problems)
+    _check_types(op, kind, operands, problems)
     if kind is not None:
         _check_options(op, kind, target, problems)
     if not (len(op.d.shape) == len(op.a.shape) == len(op.b.shape) == 2):
@@ -45,21 +45,20 @@ def form_of(op: Mma, target: Target, problems: list[Problem]) -> Form | None:
         _report_mismatch(op, problems)
     if max(*op.d.shape, op.a.shape[0], op.b.shape[1]) > MAX_SIDE or max(k, op.b.shape[0]) > MAX_DEPTH:
         limits = f"M and N go up to {MAX_SIDE}, and K up to {MAX_DEPTH}"
-        problems.append(
-            rules.TOO_LARGE.problem(f"a is {op.a.shape}, b is {op.b.shape} and d is {op.d.shape}; {limits}")
-        )
+        shapes = f"a is {op.a.shape}, b is {op.b.shape} and d is {op.d.shape}"
+        problems.append(rules.TOO_LARGE.problem(f"{shapes}; {limits}"))
         return None
     if kind is None:
         return None
     if op.metadata is not None:
-        _check_metadata(op, op.metadata, kind, sound, problems)
+        _check_metadata(op, op.metadata, kind, operands, problems)
     scaled = kind.scales or op.a_scale is not None or op.b_scale is not None
-    return Form(kind, sound, _scale_block(op, kind, sound, problems) if scaled else None)
+    return Variant(kind, operands, _scale_block(op, kind, operands, problems) if scaled else None)
 
 
 def _placed(op: Mma, problems: list[Problem]) -> dict[str, Tile]:
     """The operands that are in the right memory, and divided between CTAs as they must be."""
-    sound = {}
+    operands = {}
     for role, (memories, split) in ROLES.items():
         tile = getattr(op, role)
         if tile is None:
@@ -67,32 +66,32 @@ def _placed(op: Mma, problems: list[Problem]) -> dict[str, Tile]:
         storage = tile.storage
         wanted = split if op.cta_group == 2 else None
         if storage.memory not in memories:
-            here, *there = (_PLACES.get(name, f"{name} memory") for name in (storage.memory, *memories))
+            here, *there = (_MEMORY_NAMES.get(name, f"{name} memory") for name in (storage.memory, *memories))
             message = f"{label(tile, role)} is in {here}, and an MMA takes {role} in {' or '.join(there)}"
-            problems.append(rules.MEMORY.problem(message, partial(fixes.moved, op, role)))
+            problems.append(rules.MEMORY.problem(message, partial(fixes.new_tiles, op, role)))
         elif (wanted is not None or storage.cta_split is not None) and tile.cta_split != wanted:
             needs = "whole in each CTA" if wanted is None else f"split along its axis {wanted} ({'MN'[wanted]})"
             has = "is not split" if tile.cta_split is None else f"is split along axis {tile.cta_split}"
             message = f"with cta_group={op.cta_group}, {role} must be {needs}, and {label(tile, 'it')} {has}"
-            problems.append(rules.CTA_SPLIT.problem(message, partial(fixes.resplit, op, role)))
+            problems.append(rules.CTA_SPLIT.problem(message, partial(fixes.other_splits, op, role)))
         else:
-            sound[role] = tile
-    return sound
+            operands[role] = tile
+    return operands
 
 
-def _check_types(op: Mma, kind: Kind | None, sound: dict[str, Tile], problems: list[Problem]) -> None:
+def _check_types(op: Mma, kind: Kind | None, operands: dict[str, Tile], problems: list[Problem]) -> None:
     a, b, d = op.a.storage.element.name, op.b.storage.element.name, op.d.storage.element.name
     if kind is None or a not in kind.operands or b not in kind.operands:
-        problems.append(rules.DTYPE.problem(_no_kind(op, kind), partial(fixes.retyped, op)))
+        problems.append(rules.DTYPE.problem(_no_kind(op, kind), partial(fixes.other_types, op)))
         for role, dtype in (("a", a), ("b", b)):
             if kind is None or dtype not in kind.operands:
-                sound.pop(role, None)
+                operands.pop(role, None)
     elif a != b and kind.name == "f16":
-        problems.append(rules.MIXED_HALVES.problem(f"a is {a} and b is {b}", partial(fixes.retyped, op)))
+        problems.append(rules.MIXED_HALVES.problem(f"a is {a} and b is {b}", partial(fixes.other_types, op)))
     if kind is not None and d not in (results := kind.results_for(a, b)):
         message = f"{label(op.d, 'd')} is {d}, and {a} x {b} under kind {kind.name} gives {' or '.join(results)}"
-        problems.append(rules.ACCUMULATOR_DTYPE.problem(message, partial(fixes.result_retyped, op, results)))
-        sound.pop("d", None)
+        problems.append(rules.ACCUMULATOR_DTYPE.problem(message, partial(fixes.other_result_types, op, results)))
+        operands.pop("d", None)
 
 
 def _no_kind(op: Mma, kind: Kind | None) -> str:
@@ -115,15 +114,14 @@ def _check_options(op: Mma, kind: Kind, target: Target, problems: list[Problem])
     if integer and not target.integer_mma:
         problems.append(rules.TARGET.problem(f"{target} has no kind i8; it is on {targets_with('integer_mma')}"))
     if kind.slot_bits == 4 and op.metadata is not None and not target.sparse_mxf4:
-        problems.append(
-            rules.TARGET.problem(f"{target} has no sparse {kind.name}; it is on {targets_with('sparse_mxf4')}")
-        )
+        message = f"{target} has no sparse {kind.name}; it is on {targets_with('sparse_mxf4')}"
+        problems.append(rules.TARGET.problem(message))
 
 
 def _report_mismatch(op: Mma, problems: list[Problem]) -> None:
     m, n, k = extents_of(op)
     d, a, b = (f"{label(getattr(op, role), role)} {getattr(op, role).shape}" for role in "dab")
-    mends = partial(fixes.reshaped, op)
+    mends = partial(fixes.matching_shapes, op)
     if op.a.shape[0] != m:
         problems.append(rules.SHAPE_MISMATCH.problem(f"M is {m} in {d} and {op.a.shape[0]} in {a}", mends))
     parts = []
@@ -136,7 +134,7 @@ def _report_mismatch(op: Mma, problems: list[Problem]) -> None:
         problems.append(rules.SHAPE_MISMATCH.problem("; ".join(parts), mends))
 
 
-def _check_metadata(op: Mma, tile: Tile, kind: Kind, sound: dict[str, Tile], problems: list[Problem]) -> None:
+def _check_metadata(op: Mma, tile: Tile, kind: Kind, operands: dict[str, Tile], problems: list[Problem]) -> None:
     m, _, k = extents_of(op)
     sparsity = sparsity_of(next(iter(kind.operands)), kind.name)
     shape = (m, -(-k // sparsity.group), 2)
@@ -145,18 +143,18 @@ def _check_metadata(op: Mma, tile: Tile, kind: Kind, sound: dict[str, Tile], pro
             f"{label(tile, 'the metadata')} is {tile.shape}, and {sparsity.name} sparsity of {op.a.dtype} under kind "
             f"{kind.name} takes {shape} for M={m} and K={k}"
         )
-        problems.append(rules.SHAPE_MISMATCH.problem(message, partial(fixes.refitted, op, "metadata", shape)))
-        sound.pop("metadata", None)
+        problems.append(rules.SHAPE_MISMATCH.problem(message, partial(fixes.with_shape, op, "metadata", shape)))
+        operands.pop("metadata", None)
     elif tile.dtype != "u2":
         message = f"{label(tile, 'the metadata')} is {tile.dtype}, and its fields must be u2"
-        problems.append(rules.METADATA_LAYOUT.problem(message, partial(fixes.moved, op, "metadata")))
-        sound.pop("metadata", None)
+        problems.append(rules.METADATA_LAYOUT.problem(message, partial(fixes.new_tiles, op, "metadata")))
+        operands.pop("metadata", None)
 
 
-def _scale_block(op: Mma, kind: Kind, sound: dict[str, Tile], problems: list[Problem]) -> int | None:
+def _scale_block(op: Mma, kind: Kind, operands: dict[str, Tile], problems: list[Problem]) -> int | None:
+    """The K that one scale covers, were A dense. None if the scales do not suit the kind."""
     m, n, k = extents_of(op)
     a, b, sparse = op.a_scale, op.b_scale, op.metadata is not None
-    message = None
     if a is None or b is None or not kind.scales:
         missing = " and ".join(role for role in ("a_scale", "b_scale") if getattr(op, role) is None)
         message = f"kind {kind.name} needs {missing}" if kind.scales else f"kind {kind.name} takes no scales"
@@ -171,12 +169,12 @@ def _scale_block(op: Mma, kind: Kind, sound: dict[str, Tile], problems: list[Pro
     else:
         for role, tile, rows, side in (("a_scale", a, m, "M"), ("b_scale", b, n, "N")):
             if tile.shape[0] != rows:
-                mends = partial(fixes.refitted, op, role, (rows, tile.shape[1]))
+                mends = partial(fixes.with_shape, op, role, (rows, tile.shape[1]))
                 has = f"{label(tile, role)} has {tile.shape[0]} rows"
                 problems.append(rules.SHAPE_MISMATCH.problem(f"{has}, and {side} is {rows}", mends))
-                sound.pop(role, None)
+                operands.pop(role, None)
         return k // (a.shape[1] << sparse)
-    problems.append(rules.SCALES.problem(message, partial(fixes.rescaled, op)))
-    sound.pop("a_scale", None)
-    sound.pop("b_scale", None)
+    problems.append(rules.SCALES.problem(message, partial(fixes.other_scales, op)))
+    operands.pop("a_scale", None)
+    operands.pop("b_scale", None)
     return None

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.hardware.memory import VECTOR_BYTES, round_up
 from layoutalg.tiles import SmemTile, Tile
 from layoutalg.tiles.tile import label, view_like
 
-Change = tuple[str, Tile]  # a description, and the tile that replaces the old one
+
+class Change(NamedTuple):
+    description: str
+    tile: Tile  # replaces the old one
 
 
 def attempt(description: str, build: Callable[..., Tile], *arguments: Any, **options: Any) -> Iterator[Change]:
     """The change, unless its tile cannot be built."""
     with suppress(LayoutError):
-        yield description, build(*arguments, **options)
+        yield Change(description, build(*arguments, **options))
 
 
 def rebuilt(tile: Tile, role: str, **changes: Any) -> Iterator[Change]:
@@ -32,9 +35,8 @@ def realigned(tile: Tile, role: str) -> Iterator[Change]:
     period = storage.swizzle.period if storage.swizzle else VECTOR_BYTES
     if pin % period:
         yield from rebuilt(tile, role, byte_offset=round_up(pin, period))
-        yield from attempt(
-            f"leave out byte_offset, so that {label(tile, role)} is placed for you", tile.replace, byte_offset=None
-        )
+        description = f"leave out byte_offset, so that {label(tile, role)} is placed for you"
+        yield from attempt(description, tile.replace, byte_offset=None)
 
 
 def blocked(tile: Tile, role: str, contiguous: int, padded: bool, atom: int = 16) -> Iterator[Change]:
@@ -47,16 +49,12 @@ def blocked(tile: Tile, role: str, contiguous: int, padded: bool, atom: int = 16
         return
     own = storage.swizzle.width if storage.swizzle and storage.swizzle.width > VECTOR_BYTES else 128
     flipped = tile.spans[contiguous].axis == 0
+    name = label(tile, role)
+    action = f"store {name} transposed, as the .T of a {storage.shape[::-1]} tile" if flipped else f"build {name}"
     for width in (128,) if atom == 32 else dict.fromkeys((own, 128, 64, 32, VECTOR_BYTES)):
         options = block_options(storage.element.register_bits, width, padded, atom)
         spelt = ", ".join(f"{name}={value}" for name, value in options.items())
-        if flipped:
-            description = (
-                f"store {label(tile, role)} transposed, as the .T of a {storage.shape[::-1]} tile with {spelt}"
-            )
-        else:
-            description = f"build {label(tile, role)} with {spelt}"
-        yield from attempt(description, _blocked, tile, flipped, options)
+        yield from attempt(f"{action} with {spelt}", _blocked, tile, flipped, options)
 
 
 def block_options(bits: int, width: int, padded: bool, atom: int = 16) -> dict[str, Any]:

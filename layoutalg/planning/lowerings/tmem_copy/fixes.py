@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from layoutalg.diagnostics import Fix
-from layoutalg.hardware.memory import VECTOR_BYTES, WORD_BITS
+from layoutalg.hardware.memory import VECTOR_BYTES, WORD_BITS, round_up
 from layoutalg.ir.operations import Copy
-from layoutalg.planning.tensor_core.relayout import Change, attempt, blocked, realigned, rebuilt
+from layoutalg.planning.lowerings.matrix_fixes import Change, attempt, blocked, realigned, rebuilt
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label
 
@@ -15,9 +15,9 @@ _STRIDES = ("k_tile_stride", "row_tile_stride")
 _FORMAT = ("a_dtype", "k", "kind", "folded", "atom_rows")
 
 
-def mended(op: Copy) -> Iterator[Fix]:
+def candidates(op: Copy) -> Iterator[Fix]:
     src, dst = op.src, op.dst
-    sources = [*_restrided(src), *realigned(src, "the source"), *_reformatted(src, dst)]
+    sources = [*_nearest_strides(src), *realigned(src, "the source"), *_reformatted(src, dst)]
     if _STRIDES[0] not in src.recipe.arguments:
         sources += blocked(src, "the source", 1, dst.storage.padded)
     for description, tile in sources:
@@ -28,22 +28,21 @@ def mended(op: Copy) -> Iterator[Fix]:
     yield Fix('copy through registers, with via="registers"', op.replace(via="registers"))
 
 
-def _restrided(tile: Tile) -> Iterator[Change]:
+def _nearest_strides(tile: Tile) -> Iterator[Change]:
     """The nearest strides that keep the blocks of a metadata or scale tile aligned and apart."""
     unit = 8 * VECTOR_BYTES // tile.storage.element.bits
     for name in _STRIDES:
         if (given := tile.recipe.arguments.get(name)) is None:
             continue
         least = _default_stride(tile, name)
-        below = max(given // unit * unit, least)
-        near = sorted({below, max(-(-given // unit) * unit, least)}, key=lambda stride: (abs(stride - given), stride))
+        below, above = max(given - given % unit, least), max(round_up(given, unit), least)
+        near = sorted({below, above}, key=lambda stride: (abs(stride - given), stride))
         description = f"use {name}={' or '.join(map(str, near))} in place of {given}"
         if near[0] != given:
             yield from attempt(description, tile.replace, **{name: near[0]})
     if all(tile.recipe.arguments.get(name) is not None for name in _STRIDES):
-        yield from attempt(
-            f"leave out both strides of {label(tile, 'the source')}", tile.replace, **dict.fromkeys(_STRIDES)
-        )
+        description = f"leave out both strides of {label(tile, 'the source')}"
+        yield from attempt(description, tile.replace, **dict.fromkeys(_STRIDES))
 
 
 def _default_stride(tile: Tile, name: str) -> int:

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from layoutalg.algebra.digits import restrict
+from typing import NamedTuple
+
+from layoutalg.algebra.layout import Layout
+from layoutalg.algebra.tiling import AxisSlice, window, without_xor
 from layoutalg.hardware.kinds import KINDS, DataPath, Kind, data_paths
 from layoutalg.ir.operations import Mma
-from layoutalg.planning.tensor_core.windows import axis_of, without_xor
+from layoutalg.tiles import Tile
 
-# For each operand: the memories that it can be in, and the axis that a pair of CTAs divides.
-ROLES: dict[str, tuple[tuple[str, ...], int | None]] = {
-    "d": (("tmem",), 0),
-    "a": (("shared", "tmem"), 0),
-    "b": (("shared",), 1),
-    "metadata": (("tmem",), 0),
-    "a_scale": (("tmem",), 0),
-    "b_scale": (("tmem",), None),
+
+class Role(NamedTuple):
+    memories: tuple[str, ...]  # where the operand can be
+    cta_split: int | None  # the axis that a pair of CTAs divides
+
+
+ROLES = {
+    "d": Role(("tmem",), 0),
+    "a": Role(("shared", "tmem"), 0),
+    "b": Role(("shared",), 1),
+    "metadata": Role(("tmem",), 0),
+    "a_scale": Role(("tmem",), 0),
+    "b_scale": Role(("tmem",), None),
 }
 _UNSCALED = {dtype: kind for kind in KINDS.values() if not kind.scales for dtype in kind.operands}
+
+
+def axis_of(tile: Tile, layout: Layout, at: int) -> AxisSlice:
+    """One CTA's part of the view's axis `at`, where `layout` is equal to the tile's."""
+    axis, start, size, _ = tile.spans[at]
+    return AxisSlice(layout.digits[axis], start, size // 2 if axis == tile.storage.cta_split else size)
 
 
 def extents_of(op: Mma) -> tuple[int, int, int]:
@@ -43,13 +57,12 @@ def kind_of(op: Mma) -> Kind | None:
 def path_of(op: Mma, kind: Kind) -> DataPath:
     """The tallest path that divides M, unless D's first rows lie as a shorter one wants them."""
     paths = data_paths(op.cta_group, op.metadata is not None, bool(kind.scales))
-    d, short = op.d, paths[-1]
-    if d.shape[0] % (paths[0].height * op.cta_group):
+    d, tall, short = op.d, paths[0], paths[-1]
+    if d.shape[0] % (tall.height * op.cta_group):
         return short
-    if short is not paths[0] and d.storage.memory == "tmem" and (layout := without_xor(d.storage.layout)):
-        digits, start, count = axis_of(d, layout, 0)
-        if digits != paths[0].rows and count >= paths[0].height:
-            tall, low = restrict(digits, start, paths[0].height), restrict(digits, start, short.height)
-            if low and low[1] == short.rows and not (tall and tall[1] == paths[0].rows):
-                return short
-    return paths[0]
+    if short is not tall and d.storage.memory == "tmem" and (layout := without_xor(d.storage.layout)):
+        rows = axis_of(d, layout, 0)
+        if rows.digits != tall.rows and rows.size >= tall.height:
+            suited = (path for path in paths if window(rows.part(0, path.height)).digits == path.rows)
+            return next(suited, tall)
+    return tall

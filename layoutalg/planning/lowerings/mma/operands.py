@@ -1,0 +1,125 @@
+"""The operands of an MMA, each cut into the windows that its instructions read. Those in TMEM are in `tmem_operands`.
+
+A layout is a sum over axes, so an operand is cut along each axis on its own, and one instruction's address is the
+sum of two bases. A method that finds an error reports it and clears `valid`, after which the others say no more.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache, partial
+
+from layoutalg.algebra.digits import Digits
+from layoutalg.algebra.tiling import AxisSlice, block_stride, cut, window
+from layoutalg.diagnostics import Problem, Rule
+from layoutalg.diagnostics.rules import descriptors, mma as rules
+from layoutalg.hardware.kinds import Kind
+from layoutalg.hardware.matrices import MatrixForm, matrix_form
+from layoutalg.hardware.memory import NO_SWIZZLE
+from layoutalg.ir.operations import Mma
+from layoutalg.planning.lowerings.matrices import Blocks, address_faults, block_shape, depth_stride, describe
+from layoutalg.planning.lowerings.mma import fixes
+from layoutalg.planning.lowerings.mma.roles import axis_of
+from layoutalg.tiles import Tile
+from layoutalg.tiles.tile import label
+
+
+class Operand:
+    def __init__(self, op: Mma, role: str, tile: Tile, problems: list[Problem]) -> None:
+        self.op, self.role, self.tile, self.problems, self.valid = op, role, tile, problems, True
+
+    @property
+    def name(self) -> str:
+        return label(self.tile, self.role)
+
+    def report(self, rule: Rule, message: str) -> None:
+        self.problems.append(rule.problem(message, partial(fixes.other_layouts, self.op, self.role)))
+        self.valid &= rule.severity == "warning"
+
+
+class SharedOperand(Operand):
+    """A or B in shared memory. `rows` has its windows along M or N, and `depth` those along K."""
+
+    def __init__(self, op: Mma, role: str, tile: Tile, kind: Kind, problems: list[Problem]) -> None:
+        Operand.__init__(self, op, role, tile, problems)
+        storage, at = tile.storage, int(role == "b")
+        self.side = "MN"[at]
+        self.row_axis, self.depth_axis = axis_of(tile, storage.layout, at), axis_of(tile, storage.layout, 1 - at)
+        self.rows: list[Blocks] = []
+        self.depth: list[Blocks] = []
+        mn_major = not _is_contiguous(self.depth_axis.digits) and _is_contiguous(self.row_axis.digits)
+        swizzle, bits = storage.swizzle, storage.element.bits
+        self.form = matrix_form(swizzle or NO_SWIZZLE, mn_major, kind.slot_bits)
+        if swizzle is None:
+            self.report(descriptors.SMEM_LAYOUT, f"the XOR map of {self.name} is none of the hardware's swizzles")
+        elif bits < 8 and storage.padded != (kind.slot_bits == 8):
+            has, wants = ("padded", "packed") if storage.padded else ("packed", "padded")
+            hint = "" if kind.scales else "; the mxf4 kinds, which read it packed, take a_scale and b_scale"
+            message = f"{self.name} is {has} {tile.dtype}, and kind {kind.name} reads it {wants}{hint}"
+            self.report(rules.PACKING, message)
+        elif mn_major and bits < 8:
+            self.report(rules.MAJOR, f"{self.name} is {self.side}-major, and {tile.dtype} can only be K-major")
+        elif (swizzle.atom == 32) != (mn_major and bits == 32):
+            what = f"{self.side if mn_major else 'K'}-major {tile.dtype}"
+            needs = "cannot have swizzle_atom=32" if swizzle.atom == 32 else "needs swizzle=128 and swizzle_atom=32"
+            self.report(rules.MAJOR, f"{self.name} is {what}, which {needs}")
+
+    def cut_rows(self, size: int) -> None:
+        self.rows = self._cut(self.row_axis, size, self.side)
+
+    def cut_depth(self, size: int) -> None:
+        form = self.form
+        if size > form.width and not form.steps_along_k:
+            reads = f"one sparse instruction reads {size * form.bits // 8} bytes of K from {self.name}"
+            self.report(descriptors.SMEM_LAYOUT, f"{reads}, and its swizzled rows have {form.swizzle.width}")
+        else:
+            self.depth = self._cut(self.depth_axis, size, "K")
+
+    def _cut(self, axis: AxisSlice, size: int, side: str) -> list[Blocks]:
+        if not self.valid or axis.size % size:
+            return []
+        blocks = _leading_blocks(self.form, axis, size, side == "K")
+        if len(blocks) == len(cut(axis, size)):
+            return list(blocks)
+        self._report_window(axis.part(len(blocks) * size, size), side)
+        return []
+
+    def _report_window(self, part: AxisSlice, side: str) -> None:
+        elements = f"elements {part.start}:{part.start + part.size} along {side} of {self.name}"
+        self.report(descriptors.SMEM_LAYOUT, f"{elements} {describe(window(part).digits)}; {block_shape(self.form)}")
+
+    def window_along_n(self, start: int, width: int) -> Blocks | None:
+        """Each CTA's columns `start:start + width` of B, if one descriptor can name them."""
+        block_rows, _ = block = self.form.rows
+        found = window(self.row_axis.part(start, width), block_rows)
+        stride = block_stride(found.digits, block)
+        return None if stride is None else Blocks(found.base, width, stride)
+
+    def report_along_n(self, start: int, width: int) -> None:
+        self._report_window(self.row_axis.part(start, width), "N")
+
+    def check_addresses(self) -> None:
+        """An axis that could not be cut still has its first element, so independent faults are found together."""
+        if self.tile.storage.swizzle:
+            rows, depth = self.rows or [Blocks(self.row_axis.base)], self.depth or [Blocks(self.depth_axis.base)]
+            for rule, message in address_faults(self.tile, self.role, self.form, rows, depth):
+                if self.valid or rule is descriptors.SWIZZLE_ALIGNMENT:
+                    self.problems.append(rule.problem(message, partial(fixes.other_layouts, self.op, self.role)))
+
+
+@lru_cache(maxsize=512)  # a sweep combines few axes in many ways
+def _leading_blocks(form: MatrixForm, axis: AxisSlice, size: int, along_k: bool) -> tuple[Blocks, ...]:
+    """The axis's windows of `size`, up to the first that no descriptor can name."""
+    blocks = []
+    for base, digits, repeats in cut(axis, size):
+        stride = depth_stride(form, digits, size) if along_k else block_stride(digits, form.rows)
+        if stride is None:
+            break
+        blocks.append(Blocks(base, size, stride, repeats))
+    return tuple(blocks)
+
+
+def _is_contiguous(digits: Digits) -> bool:
+    for extent, stride in digits:
+        if extent > 1:
+            return stride == 1
+    return False

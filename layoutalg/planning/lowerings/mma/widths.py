@@ -1,0 +1,92 @@
+"""Cuts N into the widths of single instructions, as seldom as D, B and B's scales all allow.
+
+Each operand accepts only some windows, so this is a search for a path from column 0 to the last, in legal widths. Most
+MMAs take one window or two equal ones. Otherwise the search is depth first, widest first, and visits no column twice.
+
+Take columns 32:128 of an N-major B that is stored in blocks of 64 columns. A descriptor cannot start inside a block
+and go on into the next, so no window from the first column is wider than 32. The widths are 32 and 64.
+
+Starts and widths here count one CTA's columns of B, which are half of an instruction's N in a pair.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from layoutalg.diagnostics.rules import mma as rules
+from layoutalg.planning.lowerings.mma import fixes
+from layoutalg.planning.lowerings.mma.operands import SharedOperand
+from layoutalg.planning.lowerings.mma.tmem_operands import TmemOperand
+
+Operands = Sequence[SharedOperand | TmemOperand]
+
+
+class Piece(NamedTuple):
+    """The columns up to `stop`, from where the piece before it stopped, with each operand's window over them."""
+
+    stop: int
+    width: int
+    windows: list[Any]
+
+
+def cut_n(operands: Operands, total: int, legal: Sequence[int], doubted: Callable[[int], object]) -> list[Piece]:
+    """Pieces that cover `total` columns. If there are none, it reports why. `legal` has the widths, widest first."""
+    pieces = _equal_pieces(operands, total, legal) or _search(operands, total, legal)
+    if _reach(pieces) < total:
+        _report_uncut(operands, total, legal)
+        return []
+    if len(pieces) > 1 and any(doubted(piece.width) for piece in pieces):
+        safer = _search(operands, total, [width for width in legal if not doubted(width)])
+        return safer if _reach(safer) == total else pieces
+    return pieces
+
+
+def _piece(operands: Operands, start: int, width: int) -> Piece | None:
+    windows = [operand.window_along_n(start, width) for operand in operands]
+    return None if None in windows else Piece(start + width, width, windows)
+
+
+def _equal_pieces(operands: Operands, total: int, legal: Sequence[int]) -> list[Piece]:
+    for width in (total, total // 2):
+        if width in legal:
+            pieces = [piece for start in range(0, total, width) if (piece := _piece(operands, start, width))]
+            if len(pieces) * width == total:
+                return pieces
+    return []
+
+
+def _search(operands: Operands, total: int, legal: Sequence[int]) -> list[Piece]:
+    """Pieces that cover `total` columns, or else those that reach furthest."""
+    best: list[Piece] = []
+    stack, seen = [(best, iter(legal))], {0}
+    while stack and _reach(best) < total:
+        pieces, untried = stack[-1]
+        start = _reach(pieces)
+        width = next((width for width in untried if start + width <= total and start + width not in seen), None)
+        if width is None:
+            stack.pop()
+        elif piece := _piece(operands, start, width):
+            seen.add(piece.stop)
+            stack.append((longer := [*pieces, piece], iter(legal)))
+            best = max(best, longer, key=_reach)
+    return best
+
+
+def _reach(pieces: list[Piece]) -> int:
+    return pieces[-1].stop if pieces else 0
+
+
+def _report_uncut(operands: Operands, total: int, legal: Sequence[int]) -> None:
+    """Reports each operand that cannot be cut even on its own; or, if all can, that they disagree."""
+    reaches = [_reach(_search([operand], total, legal)) for operand in operands]
+    for operand, reach in zip(operands, reaches, strict=True):
+        if reach < total:
+            operand.report_along_n(reach, legal[-1])
+    if min(reaches) == total:
+        *others, last = operands
+        names = " and ".join(operand.name for operand in others)
+        message = f"{last.name} cannot be cut along N at the places where {names} must be"
+        mends = partial(fixes.new_tiles, last.op, *(operand.role for operand in operands))
+        last.problems.append(rules.NO_COMMON_SPLIT.problem(message, mends))
