@@ -69,16 +69,6 @@ class Subspace:
         return len(self.basis)
 
 
-def independent(vectors: Iterable[int]) -> list[int]:
-    """The basis of `Subspace(vectors)`. For many vectors of a small space, listing its members is quicker."""
-    basis, members = [], {0}
-    for vector in vectors:
-        if vector not in members:
-            basis.append(vector)
-            members.update([vector ^ member for member in members])
-    return basis
-
-
 def diagonals(images: Iterable[int]) -> dict[int, int]:
     """The map that takes bit `i` to `images[i]`, as a XOR of terms `(value & mask) >> distance`: each distance's mask.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digits, bounds, merge
@@ -20,10 +22,7 @@ class Matrix(NamedTuple):
     @property
     def support(self) -> int:
         """The bits that any value can have."""
-        mask = self.origin
-        for basis in self.bases:
-            mask |= basis
-        return mask
+        return reduce(or_, self.bases, self.origin)
 
     @property
     def distinct_values(self) -> int:

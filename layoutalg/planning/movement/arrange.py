@@ -19,7 +19,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,13 +45,6 @@ class _Word(NamedTuple):
         return len(self.rows[0])
 
 
-class _Group(NamedTuple):
-    """Words, by their numbers, and the registers that they alone draw on."""
-
-    words: list[int]
-    sources: list[int]
-
-
 def arrange(code: Code, where: Ints) -> list[int]:
     """Registers that hold `where[thread, position]` in order, densely packed. Negative entries may hold anything."""
     parts = code.per_word
@@ -60,18 +54,14 @@ def arrange(code: Code, where: Ints) -> list[int]:
         where = np.where(where < 0, np.maximum(where.max(axis=0), NOTHING), where)
     bits, where = _deciding_bits(where)
     tables = where.reshape(len(where), -1, parts).transpose(1, 0, 2)  # [word, row, part]
-    first_sources = tables[:, 0, 0] // parts
-    if (
-        not bits
-        and first_sources.min() >= 0
-        and (tables[:, 0].reshape(-1) == code.places(first_sources.tolist())).all()
-    ):
-        return list(first_sources.tolist())  # every word exists already
+    first_sources: list[int] = (tables[:, 0, 0] // parts).tolist()
+    if not bits and min(first_sources) >= 0 and (where[0] == code.places(first_sources)).all():
+        return first_sources  # every word exists already
     groups = list(_independent_groups(tables // parts))
     # Each source is renumbered within its own group, which makes groups that are alike equal.
     local = np.full(where.max() // parts + 2, NOTHING)
-    for group in groups:
-        local[group.sources] = range(len(group.sources))
+    for _, sources in groups:
+        local[sources] = range(len(sources))
     patterns = np.where(tables < 0, NOTHING, local[tables // parts] * parts + tables % parts)
     registers: dict[int, int] = {}
     for words, sources in groups:
@@ -93,8 +83,8 @@ def _deciding_bits(where: Ints) -> tuple[tuple[int, ...], Ints]:
     return tuple(bits), where
 
 
-def _independent_groups(sources: Ints) -> Iterator[_Group]:
-    """The connected components of words and their source registers. `sources` is [word, row, part]."""
+def _independent_groups(sources: Ints) -> Iterator[tuple[list[int], list[int]]]:
+    """Each connected component, as its words and their source registers. `sources` is [word, row, part]."""
     group_of: dict[int, tuple[list[int], set[int]]] = {}  # by source: the words and the sources of its group so far
     for number, used in enumerate(map(set, sources.reshape(len(sources), -1).tolist())):
         if len(used) > 1:
@@ -106,7 +96,7 @@ def _independent_groups(sources: Ints) -> Iterator[_Group]:
             members |= more_members
         group_of.update(dict.fromkeys(members, (words, members)))
     for words, members in {id(group[0]): group for group in group_of.values()}.values():
-        yield _Group(sorted(words), sorted(members))
+        yield sorted(words), sorted(members)
 
 
 def _arrange_group(code: Code, bits: tuple[int, ...], pattern: Ints, sources: list[int]) -> list[int]:
@@ -159,7 +149,6 @@ def _with_shared_permutes(code: Code, words: list[_Word]) -> list[int]:
 
     choices = [[shared(number, row) for number, row in enumerate(word.rows)] for word in words]
     builder = _Builder(code, selects_first=False)
-
     registers: dict[int, int] = {}
 
     def register(rows: dict[int, Row]) -> int:
@@ -223,17 +212,16 @@ class _Builder:
 
     def _gather_bytes(self, row: Row, sources: list[int]) -> int:
         """Two `prmt`s deep. The first carries each byte's neighbour too, which the next word of a transpose wants."""
-        moved: dict[int, int] = {}
+        moved: dict[int, int] = {}  # where the first steps put each byte
         for pair in (sources[:2], sources[2:]):
             wanted = sorted({at for at in row if at // 4 in pair})
             if len(pair) == 1:
-                moved |= {at: at for at in wanted}
-                continue
+                continue  # a lone source needs no first step
             carried = sorted({*wanted, *(at ^ 1 for at in wanted)})
             carried = carried if len(carried) <= 4 else wanted
             register = self.word(_Word((), ((*carried, NOTHING)[:4],)))
             moved |= {at: 4 * register + carried.index(at) for at in wanted}
-        return self.word(_Word((), (tuple(moved.get(at, NOTHING) for at in row),)))
+        return self.word(_Word((), (tuple(moved.get(at, at) for at in row),)))
 
     def _select(self, word: _Word) -> int:
         """Chooses between two simpler words: the only two rows, or the halves by the bit that sheds most sources."""
@@ -246,15 +234,14 @@ class _Builder:
             chosen = tuple(bool(row >> at & 1) for row in range(len(word.rows)))
             branches = [_fixed(word, at, 0), _fixed(word, at, 1)]
         if_false, if_true = map(self.word, branches)
-        result = self.code.register()
-        self.code.add(Select(result, _condition(word.bits, chosen, self.code.threads), if_true, if_false))
+        condition = _condition(word.bits, chosen, self.code.threads)
+        self.code.add(Select(result := self.code.register(), condition, if_true, if_false))
         return result
 
     def _insert(self, word: _Word) -> int:
         """Fields narrower than a byte, one run at a time, on top of the source that already has most in place."""
         columns = list(zip(*word.rows, strict=True))
-        parts = len(columns)
-        width = WORD_BITS // parts
+        parts, width = word.parts, WORD_BITS // word.parts
 
         def in_place(register: int) -> list[int]:
             return [to for to, column in enumerate(columns) if set(column) == {register * parts + to}]
@@ -277,8 +264,7 @@ class _Builder:
 
 
 def _sources(word: _Word) -> list[int]:
-    parts = word.parts
-    return sorted({at // parts for row in word.rows for at in row if at >= 0})
+    return sorted({at // word.parts for row in word.rows for at in row if at >= 0})
 
 
 def _operand_pairs(word: _Word) -> list[tuple[int, int]]:
@@ -309,30 +295,26 @@ def _simplified(word: _Word) -> _Word:
 
 def _in_pairs(rows: tuple[Row, ...]) -> tuple[Row, ...] | None:
     """The rows in parts twice as wide, if each aligned pair of parts comes from an aligned pair."""
-    paired = []
-    for row in rows:
-        pairs = []
-        for low, high in zip(row[::2], row[1::2], strict=True):
-            misaligned = (low >= 0 and low % 2 == 1) or (high >= 0 and high % 2 == 0)
-            if misaligned or (low >= 0 and high >= 0 and high != low + 1):
-                return None
-            pairs.append(max(low, high) >> 1)
-        paired.append(tuple(pairs))
-    return tuple(paired)
+    pairs = [list(zip(row[::2], row[1::2], strict=True)) for row in rows]
+    for low, high in chain.from_iterable(pairs):
+        misaligned = (low >= 0 and low % 2 == 1) or (high >= 0 and high % 2 == 0)
+        if misaligned or (low >= 0 and high >= 0 and high != low + 1):
+            return None
+    return tuple(tuple(max(pair) >> 1 for pair in row) for row in pairs)
 
 
-def _by_thread(bits: tuple[int, ...], values: Ints, threads: int) -> tuple[Ints, Index]:
+def _by_thread(bits: tuple[int, ...], values: tuple[int, ...], threads: int) -> tuple[Any, Index]:
     """From a value for each row of a word, a table by thread, and its index. The bits may reach a second CTA."""
     ids = np.arange(max(threads, 2 << bits[-1]))
-    return values[sum((ids >> bit & 1) << at for at, bit in enumerate(bits))], thread_index(len(ids), threads)
+    rows = sum((ids >> bit & 1) << at for at, bit in enumerate(bits))
+    return np.array(values)[rows], thread_index(len(ids), threads)
 
 
 @lru_cache(maxsize=1024)
 def _value(bits: tuple[int, ...], values: tuple[int, ...], threads: int) -> Index:
-    return formula(*_by_thread(bits, np.array(values), threads)) if bits else values[0]
+    return formula(*_by_thread(bits, values, threads)) if bits else values[0]
 
 
 @lru_cache(maxsize=1024)
 def _condition(bits: tuple[int, ...], chosen: tuple[bool, ...], threads: int) -> Index:
-    table, index = _by_thread(bits, np.array(chosen), threads)
-    return predicate(table.astype(bool), index)
+    return predicate(*_by_thread(bits, chosen, threads))

@@ -21,6 +21,7 @@ from layoutalg.ir.instructions import Constant, Instruction
 T = TypeVar("T")
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Route = tuple[str, Callable[["Code"], T]]  # a name for the plan's notes, and what adds the instructions
 NOTHING = -1  # in any table. As an index it reaches the last entry, so arrays that tables index have a spare one.
 MAX_COST = 1 << 18  # of one copy; time to plan and verify goes with it
 
@@ -72,8 +73,7 @@ class Code:
     def add(self, instruction: Instruction) -> None:
         self.instructions.append(instruction)
         self._issued += costs.cost_of(instruction.NAME)
-        if self._issued > self._ceiling:
-            raise OverBudget
+        self.expect(0)
 
     def expect(self, cost: int) -> None:
         """Gives up now if this much more is certain to go over the budget."""
@@ -108,10 +108,7 @@ class Code:
         return result
 
     def cheapest(
-        self,
-        routes: Iterable[tuple[str, Callable[[Code], T]]],
-        later: Callable[[Code, T], int] | None = None,
-        last_wins_ties: bool = False,
+        self, routes: Iterable[Route[T]], later: Callable[[Code, T], int] | None = None, last_wins_ties: bool = False
     ) -> T:
         """Tries each route, and keeps the cheapest. `later` prices what a route's result leaves to be done.
 

@@ -30,7 +30,7 @@ from layoutalg.planning.copy_rules import needs_pairs
 from layoutalg.planning.movement import access, tmem, views
 from layoutalg.planning.movement.access import AddressTable, Reduction
 from layoutalg.planning.movement.arrange import arrange, arranging_cost
-from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, first_holders, only
+from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, Route, first_holders, only
 from layoutalg.planning.movement.division import by_vectors
 from layoutalg.planning.movement.exchange import exchange
 from layoutalg.planning.movement.tmem import QUARTERS, Cells, Cover
@@ -39,7 +39,6 @@ from layoutalg.tiles.tile import local_spans
 
 T = TypeVar("T")
 Registers = dict[str, tuple[int, ...]]  # of each fragment, by its name
-Route = tuple[str, Callable[[Code], None]]
 Fetch = Callable[[Code, Ints], Ints]  # brings atoms to their threads, and returns their `where`
 
 
@@ -137,7 +136,7 @@ class _RegisterCopy:
         forms = reduction_forms(memory.space, op.reduce, op.dst.storage.element) if op.reduce else {}
         store = partial(access.store, memory=memory, reduction=Reduction(op.reduce, forms) if forms else None)
         round_robin = "threads take the destination's vectors in turn", partial(self._store_round_robin, store, memory)
-        routes: list[Route] = [round_robin]
+        routes: list[Route[None]] = [round_robin]
         if isinstance(source, Held):
             once = Held(first_holders(source.atoms), source.where)
             routes = [("each thread stores what it holds", lambda code: store(code, held=once))]
@@ -177,11 +176,10 @@ class _RegisterCopy:
             store(code, held=Held(atoms, where))
 
 
-def _named(
-    opcode: str, covers: Sequence[Cover], route: Callable[[Cover, Code], T]
-) -> list[tuple[str, Callable[[Code], T]]]:
+def _named(opcode: str, covers: Sequence[Cover], route: Callable[[Cover, Code], T]) -> list[Route[T]]:
     """A route for each cover, with its name for the plan's notes."""
-    return [(f"{len(cover)} {opcode}.{tmem.describe(cover)}", partial(route, cover)) for cover in covers]
+    names = [f"{len(cover)} {opcode}.{cover[0].shape}{' packed' if cover[0].packed else ''}" for cover in covers]
+    return [(name, partial(route, cover)) for name, cover in zip(names, covers, strict=True)]
 
 
 def _within_register_budget(cover: Cover) -> Iterator[Cover]:
@@ -210,15 +208,12 @@ def _cells_to_read(cells: Cells, atoms: Ints) -> Bools:
     wanted = np.full_like(quarters, NOTHING)
     elsewhere = atoms.reshape(-1)
     if len(atoms) == TMEM_LANES:  # or else it does not matter which thread gets them
-        by_warp = atoms.reshape(QUARTERS, -1)
-        wanted = np.stack([only(quarter, own) for quarter, own in zip(quarters, by_warp, strict=True)])
-        elsewhere = np.concatenate(
-            [own[only(own, quarter) < 0] for quarter, own in zip(quarters, by_warp, strict=True)]
-        )
+        warps = list(zip(quarters, atoms.reshape(QUARTERS, -1), strict=True))
+        wanted = np.stack([only(quarter, own) for quarter, own in warps])
+        elsewhere = np.concatenate([own[only(own, quarter) < 0] for quarter, own in warps])
     if len(elsewhere):
         wanted = np.maximum(wanted, first_holders(only(quarters, elsewhere)))
-    needed: Bools = (wanted >= 0).reshape(cells.atoms.shape).any(axis=2)
-    return needed
+    return np.asarray((wanted >= 0).reshape(cells.atoms.shape).any(axis=2))
 
 
 def _vectors(memory: AddressTable, code: Code) -> tuple[Ints, Ints]:

@@ -14,7 +14,7 @@ too, but they are not aligned in the second thread, so each takes an access of i
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -97,15 +97,18 @@ class MatrixAtoms(NamedTuple):
     lane_column: Ints
     slot_row: Ints
     slot_column: Ints
+    leaders: Ints  # the first of the lanes that share each row
+
+
+class _Bundle(NamedTuple):
+    rows: Ints  # [active warp, leader]: addresses, in rows of 16 bytes
+    positions: dict[int, int]  # by their column in those rows
 
 
 def matrix_forms(target: Target, loading: bool) -> list[str]:
     """The forms of `ldmatrix`, or of `stmatrix`, that the target has."""
-    return [
-        form
-        for form, shape in MATRIX_SHAPES.items()
-        if (shape.loads if loading else shape.stores) and (target.byte_matrices or not shape.needs_byte_matrices)
-    ]
+    forms = [form for form, shape in MATRIX_SHAPES.items() if (shape.loads if loading else shape.stores)]
+    return [form for form in forms if target.byte_matrices or not MATRIX_SHAPES[form].needs_byte_matrices]
 
 
 @lru_cache(maxsize=32)
@@ -117,7 +120,8 @@ def matrix_atoms(form: str, atom_bits: int) -> MatrixAtoms | None:
         return None
     row = VECTOR_BYTES * 8 // atom_bits
     lanes, slots = grid[0] * 8 // atom_bits, bits[:, 0] // atom_bits
-    return MatrixAtoms(lanes // row, lanes % row, slots // row, slots % row)
+    leaders = np.unique(lanes // row, return_index=True)[1]
+    return MatrixAtoms(lanes // row, lanes % row, slots // row, slots % row, leaders)
 
 
 def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
@@ -127,13 +131,11 @@ def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
     each lane's own column is subtracted, every lane has its leader's address, and all rows agree on what column is
     left. Positions that fit and have the same rows form a *bundle*, which is complete if it fills those rows.
     """
-    shape = matrix_atoms(form, atom_bits)
-    if shape is None:
+    if (shape := matrix_atoms(form, atom_bits)) is None:
         return []
-    row_atoms = VECTOR_BYTES * 8 // atom_bits
-    leaders = np.unique(shape.lane_row, return_index=True)[1]
+    row_atoms, leaders = VECTOR_BYTES * 8 // atom_bits, shape.leaders
     leader_of = leaders[np.searchsorted(shape.lane_row[leaders], shape.lane_row)]
-    batches = []
+    batches: list[Batch] = []
     for columns in column_classes(table >= 0):
         warps = (table[:, columns[0]] >= 0).reshape(-1, LANES)
         if (warps != warps[:, :1]).any():
@@ -146,51 +148,33 @@ def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
         quotient = table[:, columns].reshape(-1, LANES, len(columns))[warps[:, 0]] - shape.lane_column[:, None]
         rows, within = np.divmod(quotient[:, leaders], row_atoms)
         divides = (quotient == quotient[:, leader_of]).all(axis=(0, 1)) & (within == within[0, 0]).all(axis=(0, 1))
-        bundles: dict[bytes, dict[int, int]] = {}  # by their rows: the position in each column
+        bundles: dict[bytes, _Bundle] = {}
         for at in np.flatnonzero(divides).tolist():
-            bundles.setdefault(rows[..., at].tobytes(), {})[int(within[0, 0, at])] = at
+            bundle = bundles.setdefault(rows[..., at].tobytes(), _Bundle(rows[..., at], {}))
+            bundle.positions[int(within[0, 0, at])] = int(columns[at])
         offsets = set(shape.slot_column.tolist())
-        complete = [bundle for bundle in bundles.values() if offsets <= bundle.keys()]
-        batches += _instructions(form, shape, complete, rows, leaders, columns, warps[:, 0], atom_bits)
+        complete = [bundle for bundle in bundles.values() if offsets <= bundle.positions.keys()]
+        batches += _instructions(form, shape, complete, warps[:, 0], atom_bits)
     return batches
 
 
-def _instructions(
-    form: str,
-    shape: MatrixAtoms,
-    bundles: list[dict[int, int]],
-    rows: Ints,
-    leaders: Ints,
-    columns: Ints,
-    warps: Bools,
-    atom_bits: int,
-) -> list[Batch]:
-    """Any complete bundles make a matrix, and any matrices an instruction: `.x4` while they last, `.x2`, `.x1`.
-
-    `rows` is [active warp, leader, position], with positions numbered within `columns`.
-    """
+def _instructions(form: str, shape: MatrixAtoms, bundles: list[_Bundle], warps: Bools, bits: int) -> Iterator[Batch]:
+    """Any complete bundles make a matrix, and any matrices an instruction: `.x4` while they last, `.x2`, `.x1`."""
     depth = int(shape.slot_row.max()) + 1  # bundles in a matrix
-    height = depth * len(leaders)  # rows in a matrix
     slots = list(zip(shape.slot_row.tolist(), shape.slot_column.tolist(), strict=True))
-    matrices = np.array(
-        [[bundles[at + row][column] for row, column in slots] for at in range(0, len(bundles) - depth + 1, depth)]
-    )
-    first_of_row = np.unique(shape.slot_row, return_index=True)[1]
-    batches = []
-    together = MATRIX_REGISTERS * WORD_BITS // (len(slots) * atom_bits)
-    while len(matrices):
-        count = len(matrices) // together
-        if count:
-            taken, matrices = matrices[: count * together], matrices[count * together :]
-            starts = rows[:, :, taken[:, first_of_row]].transpose(2, 0, 1, 3)  # [matrix, warp, leader, row]
-            starts = starts.reshape(count, together, -1, height).swapaxes(1, 2).reshape(count, -1, together * height)
+    together = MATRIX_REGISTERS * WORD_BITS // (len(slots) * bits)  # matrices in an instruction
+    while together:
+        if count := len(bundles) // (together * depth):
+            taken, bundles = bundles[: count * together * depth], bundles[count * together * depth :]
+            positions = [taken[at + row].positions[col] for at in range(0, len(taken), depth) for row, col in slots]
+            rows = np.array([bundle.rows for bundle in taken]).reshape(count, together, depth, -1, len(shape.leaders))
             # Lane i gives the address of the instruction's row i, whichever lanes receive that row.
+            starts = rows.transpose(0, 3, 1, 4, 2).reshape(count, rows.shape[3], -1)  # [access, warp, lane]
             addresses = np.full((count, len(warps), LANES), NOTHING)
-            addresses[:, warps, : together * height] = starts * VECTOR_BYTES
-            positions = columns[taken].reshape(1, count, -1)
-            batches.append(Batch(form, VECTOR_BYTES, warps.repeat(LANES), addresses.reshape(count, -1), positions))
+            addresses[:, warps, : starts.shape[2]] = starts * VECTOR_BYTES
+            by_access = np.reshape(positions, (1, count, -1))
+            yield Batch(form, VECTOR_BYTES, warps.repeat(LANES), addresses.reshape(count, -1), by_access)
         together //= 2
-    return batches
 
 
 def staggered(batch: Batch, atom_bits: int, conflict_cost: int) -> Batch:
@@ -215,10 +199,6 @@ def staggered(batch: Batch, atom_bits: int, conflict_cost: int) -> Batch:
             break
         conflicts, flip = min(after), flips[after.index(min(after))]
         positions = np.broadcast_to(batch.positions, (threads, count, batch.size * 8 // atom_bits))
-        batch = attrs.evolve(
-            batch,
-            addresses=batch.addresses[flip, thread],
-            positions=positions[thread[:, None], flip.T],
-            selects=batch.selects + 1,
-        )
+        addresses, positions = batch.addresses[flip, thread], positions[thread[:, None], flip.T]
+        batch = attrs.evolve(batch, addresses=addresses, positions=positions, selects=batch.selects + 1)
     return batch

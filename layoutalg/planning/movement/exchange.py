@@ -79,9 +79,8 @@ def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints)
     spills = atoms.shape[1] > _MOST_REGISTERS * code.per_word
     attempts = []
     for memory, block in layouts(code, shape, writer.atoms, atoms):
-        trial = code.trial()
-        where = _in_rounds(trial, memory._replace(buffer=SCRATCH, conflict_cost=_PROHIBITIVE), block, writer, atoms)
-        attempts.append((trial, where))
+        trial, scratch = code.trial(), memory._replace(buffer=SCRATCH, conflict_cost=_PROHIBITIVE)
+        attempts.append((trial, _in_rounds(trial, scratch, block, writer, atoms)))
         if not trial.bank_conflicts or spills:
             break
     return code.adopt(*min(attempts, key=lambda attempt: attempt[0].bank_conflicts))

@@ -28,13 +28,10 @@ def swizzled_orders(code: Code, shape: tuple[int, ...], writer: Ints, reader: In
     has_two_orders = len(shape) > 2  # the last axis is that of an element's atoms
     for addresses in (numbers, transposed.reshape(-1)) if has_two_orders else (numbers,):
         plain = AddressTable("shared", "", addresses[None], conflict_cost=0)
-        batches = [
-            batch
-            for atoms, loading in ((writer, False), (reader, True))
-            for batch in divide(code, plain, plain.table(atoms), plain.sizes(), loading).batches
-        ]
+        stores = divide(code, plain, plain.table(writer), plain.sizes(), loading=False).batches
+        loads = divide(code, plain, plain.table(reader), plain.sizes(), loading=True).batches
         address_bits = (len(numbers) * code.atom_bits // 8).bit_length()
-        xor = _best_swizzle(batches, address_bits)
+        xor = _best_swizzle(stores + loads, address_bits)
         start, within = np.divmod(addresses * code.atom_bits, 8)
         yield plain._replace(addresses=((scramble_all(start, xor) * 8 + within) // code.atom_bits)[None], xor=xor)
 

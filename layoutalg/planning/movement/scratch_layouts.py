@@ -27,7 +27,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutalg.algebra.f2 import Subspace, independent
+from layoutalg.algebra.f2 import Subspace
 from layoutalg.algebra.tables import scramble_all
 from layoutalg.algebra.xor import floor_log2
 from layoutalg.hardware import banks, costs
@@ -88,18 +88,15 @@ def design(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints, budge
     basis = search.best()
     # Where the last vectors are positions on both sides, a cut between them leaves every thread in every round.
     free_cuts = len(list(takewhile(lambda vector: vector in write.slots and vector in read.slots, reversed(basis))))
-    space = Subspace(basis)
-    width = int(vectors[-1]).bit_length()
-    for bit in range(width):
-        space.add(1 << bit)
+    units = [1 << bit for bit in range(int(vectors[-1]).bit_length())]
+    space = Subspace((*basis, *units))
     used = np.zeros(len(vectors) + 1, bool)
     used[reader] = True
-    images = [space.coordinates(1 << bit) for bit in range(width)]
+    images = [space.coordinates(unit) for unit in units]  # the address of each bit of an atom's number
     addresses = scramble_all(vectors ^ vectors[used.argmax()], images) * used[:-1]
     block_bits = max(len(basis) - free_cuts, search.bank_bits)
     # Extents that are not powers of two leave blocks empty, and those take no room.
-    gaps = np.bincount(addresses >> block_bits) == 0
-    if gaps.any():
+    if (gaps := np.bincount(addresses >> block_bits) == 0).any():
         addresses -= gaps.cumsum()[addresses >> block_bits] << block_bits
     return ScratchLayout(AddressTable("shared", "", addresses[None]), 1 << block_bits)
 
@@ -118,7 +115,7 @@ def _side(vectors: Ints, atoms: Ints, loads: bool) -> _Side | None:
     slots = table[0] if full else table[held.argmax(axis=0), np.arange(atoms.shape[1])]
     if ((table != slots) & held).any():
         return None
-    return _Side(threads, Subspace(independent((slots ^ slots[0]).tolist())), loads)
+    return _Side(threads, Subspace((slots ^ slots[0]).tolist()), loads)
 
 
 class _Search:
@@ -129,17 +126,15 @@ class _Search:
         self.word_bits, self.row_bits, self.bank_bits = (
             floor_log2(size * 8 // code.atom_bits) for size in (BANK_BYTES, VECTOR_BYTES, BANKS * BANK_BYTES)
         )
-        everything = [vector for side in self.sides for vector in (*side.threads, *side.slots.basis)]
-        self.vectors = list(dict.fromkeys(vector for vector in everything if vector))
+        everything = (*write.threads, *write.slots.basis, *read.threads, *read.slots.basis)
+        self.vectors = list(dict.fromkeys(filter(None, everything)))
         self.rank = len(Subspace(self.vectors))
 
     def best(self) -> list[int]:
         """Best first: a pair of forms is bounded by its accesses, and then each of its rows by its estimate."""
         pairs = list(product(*map(self._forms, self.sides)))
-        queue = [
-            _Candidate(sum(map(self._access_cost, self.sides, forms)), pair, 0, []) for pair, forms in enumerate(pairs)
-        ]
-        heapq.heapify(queue)
+        bounds = [sum(map(self._access_cost, self.sides, forms)) for forms in pairs]
+        queue = sorted(_Candidate(bound, pair, 0, []) for pair, bound in enumerate(bounds))  # and so a heap
         best_cost, best = float("inf"), Subspace(self.vectors).basis
         while queue and queue[0].bound < best_cost:
             candidate = heapq.heappop(queue)
@@ -153,8 +148,7 @@ class _Search:
                 best_cost, best = cost, basis
         return best
 
-    @staticmethod
-    def _access_cost(side: _Side, form: _Form) -> float:
+    def _access_cost(self, side: _Side, form: _Form) -> float:
         return _MOVE * (1 << max(len(side.slots) - len(form.row), 0))
 
     def _forms(self, side: _Side) -> Iterator[_Form]:
@@ -172,23 +166,17 @@ class _Search:
                 if all(row):  # lanes that hold the same atoms cannot make a row
                     yield _Form(row, phase_lanes, int(shape.slot_row.max()).bit_length(), matrix=True)
 
-    def _rows(self, forms: tuple[_Form, ...]) -> Iterator[list[int]]:
+    def _rows(self, forms: tuple[_Form, ...]) -> list[list[int]]:
         """The low vectors that both forms accept, with free choices made for either side's convenience."""
-        seen = []
-        for favoured in self.sides:
-            row = self._row(forms, favoured)
-            if row is not None and row not in seen:
-                seen.append(row)
-                yield row
+        rows = [self._row(forms, favoured) for favoured in self.sides]
+        return [row for at, row in enumerate(rows) if row is not None and row not in rows[:at]]
 
     def _row(self, forms: tuple[_Form, ...], favoured: _Side) -> list[int] | None:
         """Bit by bit, a vector that meets what both forms demand there. None if there is none."""
         used = Subspace({vector for form in forms for vector in form.row if vector != _ANY_SLOT})
-        row = []
+        row, sides = [], list(zip(self.sides, forms, strict=True))
         for bit in range(max(len(form.row) for form in forms)):
-            demands = [
-                (side, form.row[bit]) for side, form in zip(self.sides, forms, strict=True) if bit < len(form.row)
-            ]
+            demands = [(side, form.row[bit]) for side, form in sides if bit < len(form.row)]
             fixed = {vector for _, vector in demands if vector != _ANY_SLOT}
             free = [side for side, vector in demands if vector == _ANY_SLOT]
             if fixed:
@@ -280,17 +268,13 @@ class _Search:
                 ranked = sorted(spare[form.row_slots :], key=lambda v: all(v in other.slots for other in self.sides))
                 grouped += (spare[: form.row_slots] + ranked)[: self.row_bits - form.row.count(_ANY_SLOT)]
         lanes = [vector for side in self.sides for vector in side.lanes]
-        return lambda vector: (
-            vector not in lanes,
-            sum(vector in side.slots for side in self.sides),
-            vector not in grouped,
-        )
+        write, read = (side.slots for side in self.sides)
+        return lambda vector: (vector not in lanes, (vector in write) + (vector in read), vector not in grouped)
 
     def _aligned(self, space: Subspace, side: _Side, form: _Form) -> bool:
         """Whether each access starts a row: nothing outside the form's row may flip an address bit within it."""
         mask = (1 << len(form.row)) - 1
-        if form.matrix:
-            lanes = sum(1 << bit for bit, vector in enumerate(form.row) if vector != _ANY_SLOT)
-            if any(space.coordinates(vector) & lanes for vector in side.slots.basis):
-                return False
+        lanes = sum(1 << bit for bit, vector in enumerate(form.row) if vector != _ANY_SLOT)  # only a matrix has any
+        if lanes and any(space.coordinates(vector) & lanes for vector in side.slots.basis):
+            return False
         return not any(space.coordinates(vector) & mask for vector in side.threads if vector not in form.row)

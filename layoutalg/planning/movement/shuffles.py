@@ -44,8 +44,7 @@ class Holders(NamedTuple):
 
 def find_holders(held: Held, atoms: Ints, lanes: int = LANES) -> Holders:
     """Looks for `atoms` in each thread's group of `lanes`, nearest first."""
-    threads = len(atoms)
-    own = np.arange(threads)[:, None]
+    threads, own = len(atoms), np.arange(len(atoms))[:, None]
     count = max(held.atoms.max(), atoms.max()) + 2
     holder, place = np.full(count, NOTHING), np.full(count, NOTHING)
     holder[held.atoms], place[held.atoms] = own, held.where
@@ -79,9 +78,8 @@ def by_movmatrix(code: Code, held: Held, atoms: Ints) -> Ints | None:
     """
     if code.atom_bits > 16 or atoms.shape[1] % code.per_word:
         return None
-    plain, transposed = (
-        MATRIX_SHAPES[form].layout.grid()[::2].T.reshape(-1) for form in ("m8n8.b16", "m8n8.trans.b16")
-    )
+    forms = MATRIX_SHAPES["m8n8.b16"], MATRIX_SHAPES["m8n8.trans.b16"]
+    plain, transposed = (form.layout.grid()[::2].T.reshape(-1) for form in forms)
     warps, half = code.warps, code.per_word // 2
     halves = atoms.reshape(warps, LANES, -1, 2, half).swapaxes(2, 3).reshape(warps, 2 * LANES, -1, half)
     # Both are [warp, half-word of the warp, register, atom].
@@ -93,12 +91,10 @@ def by_movmatrix(code: Code, held: Held, atoms: Ints) -> Ints | None:
     where = find_holders(held, needed, lanes=1).where
     if ((where < 0) & (needed >= 0)).any():
         return None
-    moved: dict[int, int] = {}
     words = arrange(code, where)
-    for word in words:
-        if word not in moved:
-            moved[word] = code.register()
-            code.add(MoveMatrix(moved[word], word))
+    moved = {word: code.register() for word in dict.fromkeys(words)}
+    for word, result in moved.items():
+        code.add(MoveMatrix(result, word))
     return np.where(atoms >= 0, code.places(moved[word] for word in words), NOTHING)
 
 
@@ -106,9 +102,8 @@ def by_shuffles(code: Code, holders: Holders, atoms: Ints) -> Ints:
     """Moves `atoms` in the fewest shuffles, and returns their `where`."""
     code.expect(costs.MOVE * max(_fewest_shuffles(code, holders, thread) for thread in (0, 1)))
     # Atoms can travel in the reader's order or in the sender's. Either side may then need no repacking.
-    orders = [np.arange(atoms.shape[1])]
-    if code.per_word > 1:
-        orders.append(holders.where)
+    as_wanted = np.arange(atoms.shape[1])
+    orders = [as_wanted, holders.where] if code.per_word > 1 else [as_wanted]
     options = sorted((_rounds(code, holders, partner) for partner in _partners(holders, atoms)), key=_Rounds.shuffles)
     for count, equally_long in groupby(options, _Rounds.shuffles):
         code.expect(costs.MOVE * count)
@@ -152,8 +147,8 @@ def _partners(holders: Holders, atoms: Ints) -> Iterator[Ints]:
         # Lanes that differ in such a bit want different atoms of one sender, so one must start with another sender.
         colliding = [bit for bit in _LANE_BITS if not seen.add(steps[bit]) and (atoms[bit] != atoms[0]).any()]
         for bit in sorted(colliding, key=lambda bit: bit not in other_senders):
-            preferred = [bit] if bit in other_senders else []
-            extra = next((step for step in (*preferred, *other_senders, bit, *_LANE_BITS) if reached.add(step)), 0)
+            own_bit_first = sorted(other_senders, key=lambda step: step != bit)
+            extra = next((step for step in (*own_bit_first, bit, *_LANE_BITS) if reached.add(step)), 0)
             partner = np.where(identity & bit, partner ^ extra, partner)
         if (partner ^ identity != partner[0]).any():  # or else it has the identity's rounds, in another order
             yield partner
@@ -166,8 +161,8 @@ def _rounds(code: Code, holders: Holders, partner: Ints) -> _Rounds:
     needed = np.zeros(round_count, bool)  # a round in which every thread would read itself is not
     needed[rounds[holders.thread != own]] = True
     needed[_NO_ROUND] = False
-    counts = np.bincount((rounds + own * round_count).reshape(-1), minlength=code.threads * round_count)
-    counts = counts.reshape(code.threads, round_count)
+    slots = (rounds + own * round_count).reshape(-1)
+    counts = np.bincount(slots, minlength=code.threads * round_count).reshape(code.threads, round_count)
     return _Rounds(partner, rounds, counts, (counts.max(axis=0) + code.per_word - 1) // code.per_word * needed)
 
 

@@ -82,10 +82,6 @@ class TmemAccess(NamedTuple):
 Cover = list[TmemAccess]
 
 
-def describe(cover: Cover) -> str:
-    return f"{cover[0].shape}{' packed' * cover[0].packed}"
-
-
 def atoms_of(cells: Cells, cover: Sequence[TmemAccess]) -> Ints:
     return np.concatenate([access.atoms(cells) for access in cover], axis=1)
 
