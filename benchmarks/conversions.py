@@ -81,18 +81,18 @@ class Quality(NamedTuple):
 
 def bank_conflicts(ptx: str) -> int:
     """From the addresses that the PTX gives on the simulator, once its opaque loads and stores are taken out."""
-    total, note = 0, memory.note
+    total, record = 0, memory.record
 
     def counting(machine: Any, accessed: Any, sort: Any, threads: Any, starts: Any, size: int, *data: Any) -> None:
         nonlocal total
         addresses = np.full((1, 128), -1)
         addresses[0, threads] = starts
         total += banks.conflicts(addresses, size) * (accessed.space == "shared")
-        note(machine, accessed, sort, threads, starts, size, *data)
+        record(machine, accessed, sort, threads, starts, size, *data)
 
     ptx = re.sub(r"ld\.volatile\.global\.b32 (\S+), \[p\];", r"mov.b32 \1, 0;", ptx)
     ptx = re.sub(r"st\.volatile\.global\.b32 \[p\], \S+;", "", ptx)
-    with mock.patch.object(memory, "note", counting):
+    with mock.patch.object(memory, "record", counting):
         la.sim.run_ptx(ptx, [0] * ptx.count(".param ."))
     return total
 

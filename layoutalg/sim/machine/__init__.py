@@ -1,1 +1,36 @@
-"""The simulated GPU: what each instruction does, and when it is legal. The two front ends only decode for it."""
+"""The simulated GPU: what each instruction does, and when it is legal. The two front ends only decode for it.
+
+A front end (`sim.plan`, `sim.ptx`) turns an instruction into arrays of operands, with a row for each thread, and calls
+one function here. Read the modules in this order; each imports only those above it.
+
+    values          `Bits`: what threads hold, with a mask of the bits that are defined
+    clocks          happens-before, as vector clocks
+    targets         which target has which instruction
+    state           `Machine`: the threads of one cluster, the work that is held back, and the reporting of hazards
+    scheduler       which threads run next; `Wait`, by which an instruction blocks; deadlocks
+    history, pages  the log of accesses behind the race checks; huge buffers of which only parts exist
+    memory          shared and global memory, with the table of which accesses conflict
+    reductions      atomics, and `min` and `max`
+    warps           shuffles, votes, `ldmatrix` and `stmatrix`
+    barriers        barriers of a warp, a CTA and a cluster
+    mbarriers       their phases, arrivals and waits
+    tmem_order, tmem, tmem_allocator      tensor memory: its ordering rules; its cells, loads and stores; allocation
+    cluster         `Cluster`: all of the above for one cluster, which is what a front end holds
+    matrices, tmem_copy, mma_forms, mma   the tensor core: matrix descriptors, `tcgen05.cp` and commit, `tcgen05.mma`
+
+A *site* is the front end's number for an instruction. A *form* names a variant of an instruction that has run, for
+docs/trust.md. A *strict* run demands all that the manual does, and a *late* one holds asynchronous work back.
+
+Each concern has one way in:
+
+    to touch memory                 `memory.load`, `store` or `record`; a new kind of access is a row of `_CONFLICTS`
+    to complete later               `Machine.issue`, in a `Pipe`; a new way of completing is a channel in `clocks`
+    to block                        return a `scheduler.Wait`
+    to arrive at an mbarrier        `Mbarriers.signal`
+    to report a hazard              `Machine.report` if the run could go on, and otherwise raise `Machine.error`
+    to need a feature of a target   `Machine.require`, and a row in `targets`
+    to split threads by operand     `state.grouped`, or `Machine.each_warp` if a warp must agree
+
+`tmem_copy` is a short model of an asynchronous instruction: it checks its form, records its accesses when it is issued,
+and hands the moving of data to `Machine.issue`. The simulator shares no model with the planner, which it checks.
+"""

@@ -1,131 +1,131 @@
-"""Named barriers, cluster barriers and mbarriers. Each passes on what its arriving threads know."""
+"""Barriers of a warp, a CTA and a cluster. Each passes on to its waiting threads what its arriving threads know."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 
+import attrs
 import numpy as np
 
-from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, MISSED_PHASE
-from layoutalg.sim.machine.clocks import PLAIN, WARP
-from layoutalg.sim.machine.memory import Memory, note, store
-from layoutalg.sim.machine.state import Machine
-from layoutalg.sim.machine.values import Array, Bits
+from layoutalg.diagnostics.rules.hazards import BAD_BARRIER
+from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.scheduler import Wait
+from layoutalg.sim.machine.state import Machine, grouped
+from layoutalg.sim.machine.values import Array
 
-MOST_ARRIVALS = (1 << 20) - 1
-# An mbarrier's bytes are opaque. Keeping a mark in them shows when something else has overwritten it.
-_MARK = np.frombuffer(b"mbarrier", np.uint8)
+NAMED_BARRIERS = 16
 
 
-class Gate:
-    """One use of a barrier: it opens when enough threads have arrived."""
+@attrs.define(eq=False)
+class Phase:
+    """One use of a barrier or an mbarrier. It is complete when enough threads have arrived."""
 
-    def __init__(self, name: str, expected: int) -> None:
-        self.name = name
-        self.expected = expected
-        self.arrived = 0
-        self.ayes = self.noes = 0  # for bar.red
-        self.known: Array | None = None
+    name: str
+    expected: int
+    arrived: int = 0
+    known: Array | None = None  # the joined clocks of those that have arrived
+    missing: Array | None = None  # those yet to arrive, at a barrier that does not wait for threads that exit
+    true_votes: int = 0  # for bar.red
+    false_votes: int = 0
 
     @property
-    def is_open(self) -> bool:
+    def is_complete(self) -> bool:
         return self.arrived >= self.expected
 
     def add(self, count: int, known: Array) -> None:
         self.arrived += count
         self.known = known if self.known is None else np.maximum(self.known, known)
 
-    def let_through(self, machine: Machine, threads: Array) -> None:
-        if self.known is not None:
-            machine.clocks.acquire(threads, self.known)
-
     def __str__(self) -> str:
         return f"{self.name}, which has {self.arrived} of its {self.expected} arrivals"
 
 
-class Mbarrier:
-    def __init__(self, name: str, expected: int) -> None:
-        self.current = Gate(name, expected)
-        self.completed: Gate | None = None
-        self.phase = 0
-        self.arrivers: set[int] = set()  # warps, in this phase
-        self.waits: list[tuple[Array, int, int]] = []  # on the completed phase: threads, time, site
-
-
 class Barriers:
-    def __init__(self, machine: Machine, shared: Memory) -> None:
+    def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._shared = shared
-        self.gates: dict[Hashable, Gate] = {}
-        self._mbarriers: dict[int, Mbarrier] = {}
+        self._phases: dict[Hashable, Phase] = {}  # the latest of each barrier
+        self._cluster_phases: dict[int, Phase] = {}  # for each thread between barrier.cluster.arrive and .wait
 
-    def arrive(self, key: Hashable, name: str, threads: Array, expected: int, relaxed: bool = False) -> Gate:
-        """Counts `threads` in at a named or cluster barrier, and returns the gate at which they may wait."""
-        gate = self.gates.get(key)
-        if gate is None or gate.is_open:
-            gate = self.gates[key] = Gate(name, expected)
-        if gate.expected != expected:
-            raise self._machine.error(BAD_BARRIER, threads[0], f"it expects {expected} threads at {gate}")
-        gate.add(len(threads), self._machine.clocks.release(threads, relaxed and self._machine.strict))
-        return gate
+    def sync_all(self, threads: Array, scope: str) -> Iterator[Wait]:
+        """Whole warps arrive and wait at a barrier for every thread of the "cluster", or else of their own CTA."""
+        self._machine.whole_warps(threads)
+        size = self._machine.cta_threads * (self._machine.ctas if scope == "cluster" else 1)
+        for number, rows in grouped(threads // size):
+            yield self.wait(self._arrive((scope, number), f"the {scope}'s barrier", threads[rows], size), threads[rows])
 
-    def initialise(self, threads: Array, address: int, arrivals: int) -> None:
-        name = f"the mbarrier at {self._shared.name_address(address)}"
-        if not 1 <= arrivals <= MOST_ARRIVALS:
-            raise self._machine.error(BAD_BARRIER, threads[0], f"{name} cannot expect {arrivals} arrivals")
-        marks = Bits(np.tile(_MARK, (len(threads), 1)))
-        store(self._machine, self._shared, threads, np.full(len(threads), address), marks)
-        self._mbarriers[address] = Mbarrier(name, arrivals)
-        self._machine.forms.add("mbarrier")
+    def sync_warps(self, threads: Array, masks: Array) -> Iterator[Wait]:
+        """`bar.warp.sync`, with each thread's mask of lanes."""
+        for (warp, mask), rows in grouped(threads // WARP, masks):
+            members = warp * WARP + np.flatnonzero(mask >> np.arange(WARP) & 1)
+            if len(outsiders := np.setdiff1d(threads[rows], members)):
+                raise self._machine.error(BAD_BARRIER, outsiders[0], f"its mask {mask:#x} does not name itself")
+            phase = self._arrive_among(("warp", warp, mask), "the warp's barrier", threads[rows], members)
+            yield self.wait(phase, threads[rows])
 
-    def invalidate(self, threads: Array, address: int) -> None:
-        self.find(threads, address)
-        del self._mbarriers[address]
+    def arrive_named(self, threads: Array, numbers: Array, counts: Array | None) -> Iterator[tuple[Phase, Array]]:
+        """Gives each phase with its rows of `threads`. Without `counts`, a barrier is for the whole CTA."""
+        cta_threads = self._machine.cta_threads
+        sizes = np.full(len(threads), cta_threads) if counts is None else counts
+        for (cta, number, size), rows in grouped(threads // cta_threads, numbers, sizes):
+            key, name = (cta, number), f"barrier {number}"
+            if number >= NAMED_BARRIERS or size % WARP or not 0 < size <= cta_threads:
+                message = f"there is no barrier {number} for {size} threads: a CTA has 16, each for some of its warps"
+                raise self._machine.error(BAD_BARRIER, threads[rows[0]], message)
+            if counts is None:
+                yield self._arrive_among(key, name, threads[rows], cta * size + np.arange(size)), rows
+                continue
+            while len(rows):  # threads beyond those that complete a phase count towards the next
+                latest = self._phases.get(key)
+                room = size - (latest.arrived % latest.expected if latest else 0)
+                yield self._arrive(key, name, threads[rows[:room]], size), rows[:room]
+                rows = rows[room:]
 
-    def find(self, threads: Array, address: int) -> Mbarrier:
-        """The mbarrier at `address`, whose initialisation must happen before this use."""
-        if address not in self._mbarriers or self._shared.data[address : address + 8].tobytes() != _MARK.tobytes():
-            state = "has been overwritten" if address in self._mbarriers else "has not been initialised"
-            raise self._machine.error(
-                BAD_BARRIER, threads[0], f"the mbarrier at {self._shared.name_address(address)} {state}"
-            )
-        note(self._machine, self._shared, "poll", threads, np.full(len(threads), address), 8)
-        return self._mbarriers[address]
+    def arrive_cluster(self, threads: Array, relaxed: bool) -> None:
+        if again := self._cluster_phases.keys() & set(threads.tolist()):
+            raise self._machine.error(BAD_BARRIER, min(again), "it arrives twice with no barrier.cluster.wait between")
+        everyone = np.arange(len(self._machine.exited))
+        phase = self._arrive_among("cluster", "the cluster's barrier", threads, everyone, relaxed)
+        self._cluster_phases.update(dict.fromkeys(threads.tolist(), phase))
 
-    def signal(self, mbarrier: Mbarrier, threads: Array, count: int, known: Array) -> None:
-        """`count` arrivals in all, which carry `known`."""
-        gate = mbarrier.current
-        if gate.arrived + count > gate.expected:
-            raise self._machine.error(BAD_BARRIER, threads[0], f"{count} more arrivals are too many for {gate}")
-        gate.add(count, known)
-        mbarrier.arrivers.update((threads // WARP).tolist())
-        if gate.is_open:
-            self._check_waiters_kept_up(mbarrier, int(threads[0]))
-            mbarrier.completed, mbarrier.current = gate, Gate(gate.name, gate.expected)
-            mbarrier.phase += 1
-            mbarrier.arrivers, mbarrier.waits = set(), []
+    def wait_cluster(self, threads: Array) -> list[Wait]:
+        waiters: dict[Phase, list[int]] = {}
+        for thread in threads.tolist():
+            if thread not in self._cluster_phases:
+                raise self._machine.error(BAD_BARRIER, thread, "it waits with no barrier.cluster.arrive before")
+            waiters.setdefault(self._cluster_phases.pop(thread), []).append(thread)
+        return [self.wait(phase, np.array(some)) for phase, some in waiters.items()]
 
-    def try_wait(self, mbarrier: Mbarrier, threads: Array, parity: int) -> bool:
-        if mbarrier.phase % 2 == parity:
-            return False
-        if mbarrier.completed is not None:
-            mbarrier.completed.let_through(self._machine, threads)
-            mbarrier.waits.append((threads, self._machine.clocks.now, self._machine.site))
-        return True
+    def wait(self, phase: Phase, threads: Array, then: Callable[[Phase, Array], None] | None = None) -> Wait:
+        """`then` is called as the threads pass."""
 
-    def _check_waiters_kept_up(self, mbarrier: Mbarrier, thread: int) -> None:
-        """A thread that is still waiting for a phase when the next completes sees the old parity again, and hangs."""
-        machine, known = self._machine, mbarrier.current.known
-        if not (machine.strict and machine.hazards) or known is None:
-            return
-        for threads, time, site in mbarrier.waits:
-            seen = known[PLAIN, :-1].reshape(-1, WARP).max(axis=1) >= time
-            for warp in sorted(set((threads // WARP).tolist()) - mbarrier.arrivers):
-                if not seen[warp]:
-                    raise machine.error(
-                        MISSED_PHASE,
-                        thread,
-                        f"it can complete phase {mbarrier.phase} of {mbarrier.current.name} while "
-                        f"{machine.name_thread(warp * WARP)} is still waiting for phase {mbarrier.phase - 1} in "
-                        f"{machine.describe(site)}: no barrier lies between them",
-                    )
+        def poll() -> str | None:
+            if not self._is_complete(phase) or phase.known is None:
+                return str(phase)
+            self._machine.clocks.acquire(threads, phase.known)
+            return then(phase, threads) if then else None
+
+        return Wait(threads, poll)
+
+    def _arrive(self, key: Hashable, name: str, threads: Array, expected: int, relaxed: bool = False) -> Phase:
+        phase = self._phases.get(key)
+        if phase is None or phase.is_complete:
+            phase = self._phases[key] = Phase(name, expected)
+        if phase.expected != expected:
+            raise self._machine.error(BAD_BARRIER, threads[0], f"it expects {expected} threads at {phase}")
+        phase.add(len(threads), self._machine.clocks.release(threads, relaxed and self._machine.strict))
+        return phase
+
+    def _arrive_among(self, key: Hashable, name: str, threads: Array, members: Array, relaxed: bool = False) -> Phase:
+        """At a barrier for all `members` that have not exited."""
+        if key in self._phases:
+            self._is_complete(self._phases[key])
+        phase = self._arrive(key, name, threads, len(members), relaxed)
+        missing = members if phase.missing is None else phase.missing
+        phase.missing = None if phase.is_complete else np.setdiff1d(missing, threads, assume_unique=True)
+        return phase
+
+    def _is_complete(self, phase: Phase) -> bool:
+        """Counts the missing threads in, once all of them have exited."""
+        if phase.missing is not None and self._machine.exited[phase.missing].all():
+            phase.arrived, phase.missing = phase.arrived + len(phase.missing), None
+        return phase.is_complete

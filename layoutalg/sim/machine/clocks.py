@@ -1,8 +1,14 @@
 """Happens-before: what each thread of a cluster knows to be complete, as vector clocks.
 
-Time counts executed instructions. A thread's *view* holds, for each channel and each other thread, the time up to
-which that thread's work of that sort is known to be done. Threads that have synchronised with each other share one
-view, so a barrier costs one row and not one a thread.
+A race must be found even when the order of execution hides it. So time counts executed instructions, and each thread
+has a *clock*: for each other thread, the time up to which that thread's work is known to be done. Arriving at a barrier
+*releases* a clock, and leaving it *acquires* the maximum of those released:
+
+    time 5   thread 0 writes x           thread 1 knows thread 0 up to time 0, so a read of x would race
+    time 6   both pass a barrier         thread 1 knows thread 0 up to time 6, and 5 <= 6 orders the read
+
+Different sorts of work complete by different means, so a clock has a row for each *channel*. Threads that have
+synchronised share one clock, of which `view` holds the number, so a barrier costs one clock and not one a thread.
 """
 
 from __future__ import annotations
@@ -31,6 +37,7 @@ class Clocks:
         self.base = base
         self.now = now
         self.settled = 0  # every thread knows of all the cluster's ordinary accesses up to this time
+        self.any_fence = False  # some thread has fenced all memory, so a relaxed write may now publish something
         self._rows = np.zeros((4, CHANNELS, threads + 1), np.int64)
         self._used = 1
         self._views = np.zeros((3, threads), np.int64)
@@ -57,7 +64,16 @@ class Clocks:
     def synchronise(self, threads: Array) -> None:
         self.acquire(threads, self.release(threads))
 
-    def fence(self, threads: Array) -> None:
+    def translated(self, base: int, row: Array) -> Array:
+        """A clock that was released in the cluster that starts at `base`, as this cluster can acquire it."""
+        if base == self.base:
+            return row
+        earlier = np.zeros_like(row)
+        earlier[PLAIN, -1] = row.max()
+        return earlier
+
+    def fence(self, threads: Array, of_all_memory: bool) -> None:
+        self.any_fence |= of_all_memory
         self._view_at_fence[threads] = self.view[threads]
         self._fenced[threads] = self.now
 
@@ -101,6 +117,7 @@ class Clocks:
             self._used += 1
 
     def _make_room(self) -> None:
+        """Drops the clocks that no thread has any longer."""
         live, renumbered = np.unique(self._views, return_inverse=True)
         rows = np.empty((2 * len(live) + 16, *self._rows.shape[1:]), np.int64)
         rows[: len(live)] = self._rows[live]

@@ -2,43 +2,44 @@
 
 from __future__ import annotations
 
-import numpy as np
+import functools
 
 from layoutalg.sim.machine.barriers import Barriers
-from layoutalg.sim.machine.clocks import WARP
-from layoutalg.sim.machine.memory import Memory, store
+from layoutalg.sim.machine.mbarriers import Mbarriers
+from layoutalg.sim.machine.memory import ByteMemory
 from layoutalg.sim.machine.state import Machine
 from layoutalg.sim.machine.tmem import Tmem
-from layoutalg.sim.machine.values import Bits
+from layoutalg.sim.machine.tmem_allocator import TmemAllocator
 
 MOST_SHARED_BYTES = 232_448
 
 
 class Cluster:
+    """TMEM is large, so it is made only when something uses it."""
+
     def __init__(self, machine: Machine, shared_bytes: int) -> None:
         self.machine = machine
-        self.shared = Memory("shared memory", shared_bytes, "shared", machine.ctas)
-        self.barriers = Barriers(machine, self.shared)
-        self._tmem: Tmem | None = None
+        self.shared = ByteMemory("shared memory", shared_bytes, "shared", machine.ctas)
+        self.barriers = Barriers(machine)
+        self.mbarriers = Mbarriers(machine, self.shared)
+        self._allocator: TmemAllocator | None = None
 
-    @property
+    @functools.cached_property
     def tmem(self) -> Tmem:
-        if self._tmem is None:
-            self._tmem = Tmem(self.machine)
-        return self._tmem
+        return Tmem(self.machine)
 
-    def allocate(self, first: int, slot: int, columns: int, cta_group: int) -> bool:
-        """`tcgen05.alloc` by the warp that thread `first` leads. False while it must wait for room."""
-        address = self.tmem.allocate(first, columns, cta_group)
-        if address is None:
-            return False
-        data = Bits(np.array([[address]], np.uint32).view(np.uint8))
-        store(self.machine, self.shared, np.array([first]), np.array([slot]), data)
-        self.machine.clocks.synchronise(first + np.arange(WARP))
-        return True
+    def tmem_for(self, thread: int) -> Tmem:
+        """For an instruction of `thread`, which the target must have."""
+        self.machine.require("tcgen05", thread)
+        return self.tmem
+
+    def allocator_for(self, thread: int) -> TmemAllocator:
+        tmem = self.tmem_for(thread)
+        self._allocator = self._allocator or TmemAllocator(tmem, self.shared)
+        return self._allocator
 
     def finish(self) -> None:
         """What must hold when a kernel ends. Freeing TMEM has already shown that no work on it is in flight."""
-        self.machine.land_all()
-        if self._tmem is not None and self.machine.hazards:
-            self._tmem.check_freed()
+        self.machine.complete_all()
+        if self._allocator and self.machine.hazards:
+            self._allocator.check_freed()

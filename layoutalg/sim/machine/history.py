@@ -1,8 +1,12 @@
-"""Every access of one sort to one memory, searchable for those that a new access is not ordered after.
+"""Every access of one kind to one memory, searchable for those that a new access is not ordered after.
 
-The log is the truth. In front of it stands a filter, one stamp for each granule of memory: the time of the last
-access, and its thread if that access stands for all earlier ones. Stamps are brought up to date only when asked
-about, so memory that is only read, or is read only behind a barrier, costs next to nothing.
+Comparing each access with all earlier ones would take quadratic time. So the log is the truth, but in front of it
+stands a filter: a *stamp* for each granule of memory, `time << 32 | thread`, of the last access. If thread 3 writes a
+word at time 5, and thread 4 reads it knowing thread 3 up to time 6, the stamp alone clears the read. A stamp that
+cannot stand for all earlier accesses has `SEVERAL` for its thread. Only if a stamp is not cleared is the log searched.
+
+Stamps are brought up to date only when asked about, so memory that is only read, or is read only behind a barrier,
+costs next to nothing.
 """
 
 from __future__ import annotations
@@ -40,7 +44,7 @@ class Access(NamedTuple):
     time: int
     site: int
     base: int
-    settled: int
+    settled: int  # `Clocks.settled` at the time
     data: Bits | None = None
 
 
@@ -70,7 +74,7 @@ class History:
         self._members = np.zeros(threads + 1, bool)
         self._stamps = np.zeros(0, np.int64)
         self._granule = 1 << 30
-        self._spans: list[tuple[int, int]] = []
+        self._extents: list[tuple[int, int]] = []
         self._stamped = 0
 
     def conflicts(self, access: Access, clocks: Clocks, channel: int) -> Iterator[Conflict]:
@@ -90,10 +94,10 @@ class History:
         return self._stamp(access, clocks)
 
     def search(self, access: Access, clocks: Clocks, channel: int) -> Iterator[Conflict]:
-        self._spans += [(int(a.starts.min()), int(a.starts.max()) + a.size) for a in self.log[len(self._spans) :]]
+        self._extents += [(int(a.starts.min()), int(a.starts.max()) + a.size) for a in self.log[len(self._extents) :]]
         floor = self._floor(access, clocks, channel)
         start, stop = int(access.starts.min()), int(access.starts.max()) + access.size
-        for earlier, (low, high) in zip(reversed(self.log), reversed(self._spans), strict=True):
+        for earlier, (low, high) in zip(reversed(self.log), reversed(self._extents), strict=True):
             if earlier.time <= floor:
                 return
             if low < stop and start < high and earlier is not access:

@@ -1,4 +1,9 @@
-"""Matrices in shared memory, read through the bits of a descriptor."""
+"""Matrices in shared memory, read through the bits of a descriptor.
+
+A descriptor holds a start, a leading offset, a stride and a swizzle. Rows lie in groups of 8, `stride` bytes apart, and
+the swizzle then flips bits 4 and up of each address by bits 7 and up. With the 128-byte swizzle and a start of 0, the
+second unit of row 3 is at offset 3 * 128 + 16 = 400, and so at address 400 ^ (3 << 4) = 416.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,8 @@ import numpy as np
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import ILLEGAL_DESCRIPTOR, UNSUPPORTED
-from layoutalg.sim.machine.memory import Memory, Region, locate, note
+from layoutalg.sim.machine.cluster import Cluster
+from layoutalg.sim.machine.memory import Region, locate, record
 from layoutalg.sim.machine.state import Machine
 from layoutalg.sim.machine.values import Array
 
@@ -40,7 +46,7 @@ def unit_addresses(descriptor: int, mn_major: bool, rows: int, units: int) -> Ar
     row, byte = np.arange(rows)[:, None], UNIT * np.arange(units)
     if swizzle == ATOMS_32B:
         address = start + byte % 128 + leading * (byte // 128) + 128 * (row % 4) + stride * (row // 4)
-        return np.asarray(address ^ (address >> 7 & 3) << 5)
+        return np.asarray(address ^ ((address >> 7) % 4 * 32))
     if mn_major and swizzle == 0:
         offset = stride * (byte // 16) + 16 * (row % 8) + leading * (row // 8)
     elif mn_major or swizzle == 0:
@@ -51,7 +57,7 @@ def unit_addresses(descriptor: int, mn_major: bool, rows: int, units: int) -> Ar
             byte = np.where(beyond < 0, byte, leading + beyond - start)
         offset = byte + width * (row % 8) + stride * (row // 8)
     address = start + offset
-    return np.asarray(address ^ (address >> 7 & width // 16 - 1) << 4)
+    return np.asarray(address ^ ((address >> 7) % (width // UNIT) * UNIT))
 
 
 def illegal(machine: Machine, thread: int, name: str, operand: SharedOperand, reason: str) -> LayoutError:
@@ -59,7 +65,7 @@ def illegal(machine: Machine, thread: int, name: str, operand: SharedOperand, re
 
 
 def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_major: bool, units: int) -> None:
-    descriptor, swizzle = operand.descriptor, operand.swizzle
+    descriptor, swizzle, width = operand.descriptor, operand.swizzle, _WIDTHS.get(operand.swizzle, 0)
     version, absolute = descriptor >> 46 & 7, descriptor >> 52 & 1
     reason = None
     if swizzle not in _WIDTHS:
@@ -72,12 +78,8 @@ def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_
         reason = "swizzles 32-byte atoms, which a K-major matrix cannot"
     elif absolute and (swizzle != 2 or mn_major):
         reason = "has an absolute leading offset, which needs a K-major matrix with the 128-byte swizzle"
-    elif (
-        swizzle
-        and not (mn_major or absolute)
-        and (descriptor << 4) % _WIDTHS[swizzle] + UNIT * units > _WIDTHS[swizzle]
-    ):
-        reason = f"starts where {UNIT * units} bytes of K run past the end of a {_WIDTHS[swizzle]}-byte swizzled row"
+    elif swizzle and not (mn_major or absolute) and (descriptor << 4) % width + UNIT * units > width:
+        reason = f"starts where {UNIT * units} bytes of K run past the end of a {width}-byte swizzled row"
     if reason:
         raise illegal(machine, thread, name, operand, reason)
     if absolute:
@@ -88,22 +90,15 @@ def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_
     machine.forms.add(f"descriptor {'MN' if mn_major else 'K'}-major, swizzle {_SWIZZLE_NAMES[swizzle]}")
 
 
-def claim_matrix(
-    machine: Machine,
-    shared: Memory,
-    thread: int,
-    cta: int,
-    name: str,
-    operand: SharedOperand,
-    mn_major: bool,
-    rows: int,
-    units: int,
+def check_matrix_read(
+    cluster: Cluster, thread: int, cta: int, name: str, operand: SharedOperand, mn_major: bool, rows: int, units: int
 ) -> Array:
     """Checks an asynchronous read of a matrix in `cta`, and returns the addresses of its units, row by row."""
+    machine, shared = cluster.machine, cluster.shared
     _check(machine, thread, name, operand, mn_major, units)
     region = operand.region or shared.whole
     offsets = unit_addresses(operand.descriptor, mn_major, rows, units).ravel() - region.start
     threads = np.full(len(offsets), thread)
     starts = locate(machine, region, threads, offsets, UNIT) + cta * shared.stride
-    note(machine, shared, "async", threads, starts, UNIT)
+    record(machine, shared, "async", threads, starts, UNIT)
     return starts

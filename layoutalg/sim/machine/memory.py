@@ -1,23 +1,28 @@
-"""Shared and global memory: loads and stores, with their bounds, their undefined bits and their races."""
+"""Shared and global memory: loads and stores, with their bounds, their undefined bits and their races.
+
+Two accesses to one byte race if `_CONFLICTS` lists their kinds, and the clocks do not put the earlier one before the
+later in the channel that it gives. A "read" after a "write" needs only a barrier (`PLAIN`); an "async" read after the
+same write needs a proxy fence too (`PROXY`). Two writes of the same bits do not race.
+"""
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules import hazards
 from layoutalg.sim.machine.clocks import ASYNC, PLAIN, PROXY
 from layoutalg.sim.machine.history import Access, Conflict, History, untouched
 from layoutalg.sim.machine.pages import Pages
-from layoutalg.sim.machine.state import Machine
-from layoutalg.sim.machine.values import Array, Bits, Origins, is_full
+from layoutalg.sim.machine.state import Machine, grouped
+from layoutalg.sim.machine.values import TRACED_STORES, Array, Bits, Origins, is_full
 
 # "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
-Sort = Literal["read", "write", "atomic", "poll", "async"]
+Kind = Literal["read", "write", "atomic", "poll", "async"]
 
-_CONFLICTS: dict[Sort, dict[Sort, int]] = {  # later access -> earlier access -> the channel that must order them
+_CONFLICTS: dict[Kind, dict[Kind, int]] = {  # later access -> earlier access -> the channel that must order them
     "read": {"write": PLAIN, "atomic": PLAIN},
     "write": {"read": PLAIN, "atomic": PLAIN, "poll": PLAIN, "async": ASYNC},
     "atomic": {"write": PLAIN, "read": PLAIN, "async": ASYNC},
@@ -38,7 +43,7 @@ class Region(NamedTuple):
     size: int
 
 
-class Memory:
+class ByteMemory:
     """One global buffer, or the shared memory of a whole cluster, each CTA's `stride` bytes after the last's."""
 
     def __init__(self, name: str, size: int, space: Literal["shared", "global", "local"], ctas: int = 1) -> None:
@@ -50,8 +55,8 @@ class Memory:
         self.defined = untouched(self.stride * ctas, np.uint8)
         self.regions: list[Region] = []  # only to name addresses
         self.pages: Pages | None = None  # if addresses have been packed; only to name them
-        self.histories: dict[Sort, History] = {}
-        self.undefined_stores: list[tuple[Array, int, Origins]] = []
+        self.histories: dict[Kind, History] = {}
+        self.undefined_stores: deque[tuple[Array, int, Origins]] = deque(maxlen=TRACED_STORES)
         self.published: dict[int, tuple[int, Array]] = {}  # by releasing writes: the cluster's base, and what it knew
 
     @property
@@ -62,12 +67,10 @@ class Memory:
         cta, offset = divmod(int(address), self.stride)
         if self.pages:
             original = self.pages.original(offset)
-            return (
-                f"a byte of {self.name} that no view holds" if original is None else f"byte {original} of {self.name}"
-            )
-        text = f"byte {offset} of {self.name}" + (
-            f" in CTA {cta}" if self.space == "shared" and len(self.data) > self.stride else ""
-        )
+            name = self.name
+            return f"a byte of {name} that no view holds" if original is None else f"byte {original} of {name}"
+        several_ctas = self.space == "shared" and len(self.data) > self.stride
+        text = f"byte {offset} of {self.name}" + (f" in CTA {cta}" if several_ctas else "")
         inside = [region for region in self.regions if 0 <= offset - region.start < region.size]
         return f"{text} (byte {offset - inside[0].start} of {inside[0].name})" if len(inside) == 1 else text
 
@@ -89,11 +92,10 @@ class Memory:
             self.defined.view(unit)[index] = _ALL_DEFINED[size]
         else:
             self.defined.view(unit)[index] = data.defined.view(unit)[:, 0]
-            self.undefined_stores.append((starts, size, data.origins))
+            self.undefined_stores.appendleft((starts, size, data.origins))
 
     def _origins(self, machine: Machine, thread: int, address: int) -> Origins:
-        # Only the latest stores are searched, so that a long run stays linear; failing that, the load is named.
-        for starts, size, origins in self.undefined_stores[:-9:-1]:
+        for starts, size, origins in self.undefined_stores:
             if origins and (starts == address - address % size).any():
                 return origins
         where = f"{machine.name_thread(thread)} read {self.name_address(address)}"
@@ -102,6 +104,7 @@ class Memory:
 
 def locate(machine: Machine, region: Region, threads: Array, offsets: Array, size: int) -> Array:
     """The addresses of `offsets` within `region`, once they are seen to be aligned and in bounds."""
+    # The `or` of all offsets is negative or misaligned if any is, and at least the largest: one pass clears most.
     union = int(np.bitwise_or.reduce(offsets))
     if union < 0 or (union + size > region.size and int(offsets.max()) + size > region.size):
         at = int(((offsets < 0) | (offsets > region.size - size)).argmax())
@@ -115,42 +118,70 @@ def locate(machine: Machine, region: Region, threads: Array, offsets: Array, siz
     return starts
 
 
-def load(machine: Machine, memory: Memory, threads: Array, starts: Array, size: int, sort: Sort = "read") -> Bits:
-    note(machine, memory, sort, threads, starts, size)
+def load(machine: Machine, memory: ByteMemory, threads: Array, starts: Array, size: int, kind: Kind = "read") -> Bits:
+    record(machine, memory, kind, threads, starts, size)
     return memory.get(machine, threads, starts, size)
 
 
-def store(machine: Machine, memory: Memory, threads: Array, starts: Array, data: Bits, sort: Sort = "write") -> None:
+def store(
+    machine: Machine, memory: ByteMemory, threads: Array, starts: Array, data: Bits, kind: Kind = "write"
+) -> None:
     """`data` has a contiguous row of bytes for each thread."""
     if memory.space == "global":
         machine.require_defined(data, threads, lambda at: memory.name_address(starts[at[0]] + at[1]))
-    note(machine, memory, sort, threads, starts, data.values.shape[1], data)
+    record(machine, memory, kind, threads, starts, data.values.shape[1], data if kind == "write" else None)
     memory.put(starts, data)
 
 
-def note(
-    machine: Machine, memory: Memory, sort: Sort, threads: Array, starts: Array, size: int, data: Bits | None = None
+def check_multimem_store(machine: Machine, thread: int, size: int) -> None:
+    if size not in (4, 8, 16):
+        raise machine.error(hazards.ILLEGAL_INSTRUCTION, thread, f"multimem.st cannot store {size} bytes")
+    machine.forms.add("multimem.st")
+
+
+def publish(machine: Machine, memory: ByteMemory, threads: Array, starts: Array, releases: bool) -> None:
+    """A strong write leaves its thread's clock at its address: all of it, or else what a fence has covered."""
+    if releases or machine.clocks.any_fence:
+        for (start,), rows in grouped(starts):
+            known = machine.clocks.release(threads[rows], relaxed=not releases)
+            if start in memory.published:
+                known = np.maximum(known, machine.clocks.translated(*memory.published[start]))
+            memory.published[start] = machine.clocks.base, known
+
+
+def observe(machine: Machine, memory: ByteMemory, threads: Array, starts: Array) -> None:
+    """A strong read acquires the clock that was published at its address."""
+    for start in memory.published.keys() & set(starts.tolist()):
+        machine.clocks.acquire(threads[starts == start], machine.clocks.translated(*memory.published[start]))
+
+
+def record(
+    machine: Machine,
+    memory: ByteMemory,
+    kind: Kind,
+    threads: Array,
+    starts: Array,
+    size: int,
+    data: Bits | None = None,
 ) -> None:
-    """Records an access, and raises if it races with an earlier one."""
+    """Records an access, and reports it if it races with an earlier one."""
     if not machine.hazards or memory.space == "local":
         return
     clocks = machine.clocks
-    access = Access(
-        threads, starts, size, clocks.now, machine.site, clocks.base, clocks.settled, data if sort == "write" else None
-    )
-    for earlier_sort, channel in _CONFLICTS[sort].items():
-        if earlier_sort in memory.histories:
-            for conflict in memory.histories[earlier_sort].conflicts(access, clocks, channel):
-                raise _race(machine, memory, sort, access, earlier_sort, conflict)
-    if sort not in memory.histories:
-        memory.histories[sort] = History(len(memory.data), clocks.threads)
-    if sort == "write":
-        _note_write(machine, memory, access)
+    access = Access(threads, starts, size, clocks.now, machine.site, clocks.base, clocks.settled, data)
+    for earlier_kind, channel in _CONFLICTS[kind].items():
+        if earlier_kind in memory.histories:
+            for conflict in memory.histories[earlier_kind].conflicts(access, clocks, channel):
+                _report_race(machine, memory, kind, access, earlier_kind, conflict)
+    if kind not in memory.histories:
+        memory.histories[kind] = History(len(memory.data), clocks.threads)
+    if kind == "write":
+        _record_write(machine, memory, access)
     else:
-        memory.histories[sort].log.append(access)
+        memory.histories[kind].log.append(access)
 
 
-def _note_write(machine: Machine, memory: Memory, access: Access) -> None:
+def _record_write(machine: Machine, memory: ByteMemory, access: Access) -> None:
     history = memory.histories["write"]
     follows_others, overlaps_itself = history.add_write(access, machine.clocks)
     conflicts = list(history.search(access, machine.clocks, PLAIN)) if follows_others else []
@@ -161,7 +192,7 @@ def _note_write(machine: Machine, memory: Memory, access: Access) -> None:
     for earlier, theirs, ours in conflicts:
         differs = _differing(earlier, theirs, access, ours)
         if differs.any():
-            raise _race(machine, memory, "write", access, "write", Conflict(earlier, theirs[differs], ours[differs]))
+            _report_race(machine, memory, "write", access, "write", Conflict(earlier, theirs[differs], ours[differs]))
 
 
 def _differing(first: Access, first_rows: Array, second: Access, second_rows: Array) -> Array:
@@ -180,22 +211,19 @@ def _differing(first: Access, first_rows: Array, second: Access, second_rows: Ar
     return differs
 
 
-def _race(
-    machine: Machine, memory: Memory, sort: Sort, access: Access, earlier_sort: Sort, conflict: Conflict
-) -> LayoutError:
+def _report_race(
+    machine: Machine, memory: ByteMemory, kind: Kind, access: Access, earlier_kind: Kind, conflict: Conflict
+) -> None:
     earlier, theirs, ours = conflict.earlier, conflict.theirs[:1], conflict.ours[:1]
     thread, other = access.threads[ours], earlier.threads[theirs]
     rule, missing = hazards.RACE, "no barrier lies between them"
-    if earlier_sort == "async":
+    if earlier_kind == "async":
         rule, missing = hazards.NOT_AWAITED, "that work must first be committed, and its mbarrier waited for"
-    elif sort == "async" and machine.clocks.ordered(PLAIN, thread, other + earlier.base, earlier.time).all():
+    elif kind == "async" and machine.clocks.ordered(PLAIN, thread, other + earlier.base, earlier.time).all():
         rule, missing = hazards.MISSING_PROXY_FENCE, "no fence.proxy.async lies between them"
     elif earlier is access:
         missing = "their values differ"
     address = max(access.starts[ours[0]], earlier.starts[theirs[0]])
-    return machine.error(
-        rule,
-        thread[0],
-        f"its {_VERBS[sort]} of {memory.name_address(address)} is not ordered after the {_VERBS[earlier_sort]} by "
-        f"{machine.name_thread(other[0], earlier.base)} in {machine.describe(earlier.site)}: {missing}",
-    )
+    ours_text = f"its {_VERBS[kind]} of {memory.name_address(address)}"
+    theirs_text = f"{_VERBS[earlier_kind]} by {machine.name_thread(other[0], earlier.base)}"
+    machine.report_unordered(rule, thread[0], ours_text, theirs_text, earlier.site, missing)

@@ -1,4 +1,10 @@
-"""`tcgen05.mma`. Products are summed in float64 and rounded once an instruction."""
+"""`tcgen05.mma`. Products are summed in float64 and rounded once an instruction.
+
+An MMA is checked when it is issued, but under a late schedule it reads its operands only when it completes. So each
+operand becomes a `Fetch`: its addresses, bounds and ordering are settled at issue, and calling it reads the values.
+An operand in TMEM is found through `Fields`, the cell and the shift of each element. Which lanes hold which rows is
+the *data path*, lettered as in the manual; under path F, with M = 64, row 17 lies in lane 32 * (17 // 16) + 1 = 33.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +19,10 @@ from layoutalg.diagnostics.rules import hazards
 from layoutalg.diagnostics.rules.scales import SCALES_VALUE
 from layoutalg.hardware.bits import from_raw
 from layoutalg.hardware.dtypes import DTYPES
-from layoutalg.sim.machine.matrices import ATOMS_32B, UNIT, SharedOperand, claim_matrix, illegal
-from layoutalg.sim.machine.memory import Memory
+from layoutalg.sim.machine.cluster import Cluster
+from layoutalg.sim.machine.matrices import ATOMS_32B, UNIT, SharedOperand, check_matrix_read, illegal
 from layoutalg.sim.machine.mma_forms import KINDS, IllegalForm, MmaForm, decode
-from layoutalg.sim.machine.tmem import CELLS, Tmem, TmemOperand
+from layoutalg.sim.machine.tmem import CELLS, Reach, TmemOperand
 from layoutalg.sim.machine.tmem_copy import NARROW_SHIFT
 from layoutalg.sim.machine.tmem_order import COLUMNS, GROUP_LANES
 from layoutalg.sim.machine.values import Array, Bits
@@ -109,16 +115,17 @@ def _numbers(raw: Array, dtype: str) -> Array:
     return from_raw(raw, DTYPES[dtype]).astype(np.float64)
 
 
-def multiply(tmem: Tmem, shared: Memory, thread: int, mma: Mma) -> None:
-    _Issue(tmem, shared, thread, mma).issue()
+def multiply(cluster: Cluster, thread: int, mma: Mma) -> None:
+    _Issue(cluster, thread, mma).issue()
 
 
 class _Issue:
     """Checks an MMA's bounds and ordering as it is issued, and prepares the arithmetic for when it runs."""
 
-    def __init__(self, tmem: Tmem, shared: Memory, thread: int, mma: Mma) -> None:
-        self.tmem, self.machine, self.shared, self.thread, self.mma = tmem, tmem.machine, shared, thread, mma
-        self.ctas = tmem.ctas_of(thread, mma.cta_group)
+    def __init__(self, cluster: Cluster, thread: int, mma: Mma) -> None:
+        self.cluster, self.machine, self.thread, self.mma = cluster, cluster.machine, thread, mma
+        self.tmem = cluster.tmem_for(thread)
+        self.ctas = self.tmem.ctas_of(thread, mma.cta_group)
         self.form = self._decode()
         self.tainted = False  # an undefined operand went unreported
         self._check_target()
@@ -133,9 +140,8 @@ class _Issue:
             raise self._error(hazards.ILLEGAL_INSTRUCTION, f"there is no kind {mma.kind!r}")
         blocks = _SCALE_BLOCKS.get(mma.kind, (None,))
         if mma.scale_block not in blocks or any((s is None) != (None in blocks) for s in (mma.a_scale, mma.b_scale)):
-            needs = (
-                "no scales" if None in blocks else f"scales for A and B, in blocks of {' or '.join(map(str, blocks))}"
-            )
+            sizes = " or ".join(map(str, blocks))
+            needs = "no scales" if None in blocks else f"scales for A and B, in blocks of {sizes}"
             raise self._error(hazards.ILLEGAL_INSTRUCTION, f"kind {mma.kind} takes {needs}")
         try:
             form = decode(mma.kind, mma.descriptor, mma.cta_group, mma.scale_block)
@@ -175,7 +181,7 @@ class _Issue:
             "scale-input-d": mma.halvings,
             "K=96": form.k == 96,
         }
-        self.machine.forms.add(f"tcgen05.mma{'.sp' * form.sparse}.kind::{form.kind}")
+        self.machine.forms.add(f"tcgen05.mma{'.sp' if form.sparse else ''}.kind::{form.kind}")
         self.machine.forms.update(f"tcgen05.mma {trait}" for trait, present in traits.items() if present)
 
     def _check_lanes(self) -> None:
@@ -210,7 +216,7 @@ class _Issue:
     def _prepare(self, position: int, cta: int) -> Callable[[Array], None]:
         """The share of one CTA, given all of B as (N, K)."""
         form, mma, path = self.form, self.mma, self.form.data_path
-        rows, stored = form.m // form.cta_group, form.k >> form.sparse
+        rows, stored = form.m // form.cta_group, form.k // 2 if form.sparse else form.k
         if isinstance(mma.a, SharedOperand):
             fetch_a = self._from_shared("A", cta, mma.a, form.a, form.a_mn_major, rows, stored)
         else:
@@ -221,7 +227,7 @@ class _Issue:
         fetch_positions = mma.metadata and self._positions(cta, mma.metadata)
         fetch_a_scales = mma.a_scale and self._scales("A", cta, mma.a_scale, rows, False, form.a_scale_id)
         fetch_b_scales = mma.b_scale and self._scales("B", cta, mma.b_scale, form.n, path == "B", form.b_scale_id)
-        accumulate = self._accumulator(cta, mma.disabled >> 128 * position & (1 << 128) - 1)
+        accumulate = self._accumulator(cta, (mma.disabled >> 128 * position) % (1 << 128))
 
         def run(b: Array) -> None:
             a = fetch_a()
@@ -242,13 +248,13 @@ class _Issue:
         self, name: str, cta: int, operand: SharedOperand, dtype: str, mn_major: bool, extent: int, k: int
     ) -> Fetch:
         """An operand as (M or N, K)."""
-        machine, shared, slot_bits, bits = self.machine, self.shared, self.form.slot_bits, DTYPES[dtype].bits
+        machine, shared, slot_bits, bits = self.machine, self.cluster.shared, self.form.slot_bits, DTYPES[dtype].bits
         if mn_major and (operand.swizzle == ATOMS_32B) != (dtype == "tf32"):
             reason = "does not suit an MN-major operand: tf32, and no other type, swizzles 32-byte atoms"
             raise illegal(machine, self.thread, name, operand, reason)
         rows, length = (k, extent) if mn_major else (extent, k)
         units = length * slot_bits // (8 * UNIT)
-        starts = claim_matrix(machine, shared, self.thread, cta, name, operand, mn_major, rows, units)
+        starts = check_matrix_read(self.cluster, self.thread, cta, name, operand, mn_major, rows, units)
 
         def fetch() -> Array:
             data = shared.get(machine, np.full(len(starts), self.thread), starts, UNIT)
@@ -272,7 +278,7 @@ class _Issue:
 
     def _from_tmem(self, name: str, cta: int, operand: TmemOperand, fields: Fields, bits: int) -> Fetch:
         groups = [group + operand.lane // GROUP_LANES for group in fields.groups]
-        self.tmem.claim("operand", self.thread, cta, operand, groups, fields.columns)
+        self.tmem.check("operand", self.thread, cta, operand, Reach(groups, fields.columns))
         cells = self._cells(cta, operand, fields)
 
         def fetch() -> Array:
@@ -280,7 +286,8 @@ class _Issue:
             if len(copies) > 1 and (differs := copies != copies[0]).any():
                 at = tuple(np.argwhere(differs)[0])
                 places = f"{self.tmem.name_cell(cells[0][at[1:]])} and {self.tmem.name_cell(cells[at])}"
-                raise self._error(hazards.COPIES_DIFFER, f"{places} must hold the same element of {name}, but differ")
+                message = f"{places} must hold the same element of {name}, but differ"
+                self.machine.report(hazards.COPIES_DIFFER, self.thread, message)
             first: Array = copies[0]
             return first
 
@@ -294,7 +301,7 @@ class _Issue:
             if dtype == "ue4m3" and (signed := raw >= 0x80).any():
                 cell = self.tmem.name_cell(self._cells(cta, operand, fields)[0][signed][0])
                 message = f"{name} hold {raw[signed][0]:#x} in {cell}, which has the sign bit that ue4m3 lacks"
-                raise self._error(SCALES_VALUE, message)
+                self.machine.report(SCALES_VALUE, self.thread, message)
             return _numbers(raw, dtype)
 
         return numbers
@@ -332,8 +339,10 @@ class _Issue:
         form, mma = self.form, self.mma
         fields = accumulator_fields(form.data_path, form.n)
         groups = [group + mma.d.lane // GROUP_LANES for group in fields.groups]
-        groups = [group for group in groups if disabled >> GROUP_LANES * group & 0xFFFF != 0xFFFF]
-        self.tmem.claim("accumulator", self.thread, cta, mma.d, groups, fields.columns, (mma.d.address, form.m, form.n))
+        groups = [group for group in groups if ~disabled >> (GROUP_LANES * group) & 0xFFFF]  # with a lane enabled
+        self.tmem.check_access(
+            "accumulator", self.thread, cta, mma.d, groups, fields.columns, (mma.d.address, form.m, form.n)
+        )
         cells = self._cells(cta, mma.d, fields)[0]
         enabled: Array | slice = slice(None)
         if disabled:

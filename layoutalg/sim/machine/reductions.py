@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION
 from layoutalg.hardware.bits import numpy_dtype
 from layoutalg.hardware.dtypes import DTYPES
-from layoutalg.sim.machine.memory import Memory, note
+from layoutalg.sim.machine.memory import ByteMemory, record
 from layoutalg.sim.machine.state import Machine
 from layoutalg.sim.machine.values import Array, Bits, bitwise, computed
 
@@ -67,9 +67,18 @@ def extreme(operation: str, operands: Sequence[Array], absolute: bool = False, p
     return np.where(np.isnan(operands).any(axis=0), _NAN, best) if propagate else best
 
 
-def row_extreme(columns: Sequence[Bits], operation: str, dtype: str, absolute: bool, propagate: bool) -> Bits:
-    numbers = [column.values.view(element_type(dtype)) for column in columns]
-    return computed(extreme(operation, numbers, absolute, propagate).view(np.uint32), *columns)
+class RegisterReduction(NamedTuple):
+    """An operation over 32-bit registers, with the modifiers of `min` and `max`."""
+
+    operation: str
+    dtype: str
+    absolute: bool
+    propagate_nan: bool
+
+    def of(self, registers: Sequence[Bits]) -> Bits:
+        """Each thread's `min` or `max` of its own registers."""
+        numbers = [register.values.view(element_type(self.dtype)) for register in registers]
+        return computed(extreme(self.operation, numbers, self.absolute, self.propagate_nan).view(np.uint32), *registers)
 
 
 def flushed(values: Array) -> Array:
@@ -100,7 +109,7 @@ def _rounds(starts: Array) -> Iterator[Array]:
 
 def reduce(
     machine: Machine,
-    memory: Memory,
+    memory: ByteMemory,
     threads: Array,
     starts: Array,
     data: Bits,
@@ -116,7 +125,7 @@ def reduce(
 
     if memory.space == "global" or operation not in (*BITWISE, "exch"):
         machine.require_defined(data, threads, naming(starts))
-    note(machine, memory, "atomic", threads, starts, size)
+    record(machine, memory, "atomic", threads, starts, size)
     before = Bits(np.empty_like(data.values), np.empty_like(data.values))
     for rows in _rounds(starts):
         old = memory.get(machine, threads[rows], starts[rows], size)
@@ -134,3 +143,13 @@ def reduce(
         before.values[rows], before.mask[rows] = old.values, old.mask
         before = before._replace(origins=before.origins or old.origins)
     return before
+
+
+def across_devices(copies: Sequence[Bits], operation: str, dtype: str, in_float32: bool) -> Bits:
+    """What `multimem.ld_reduce` makes of the rows of bytes that it has loaded from each device."""
+    if operation in BITWISE:
+        return functools.reduce(functools.partial(bitwise, operation), copies)
+    element = element_type(dtype)
+    numbers = [copy.values.view(element).astype(np.float32 if in_float32 else element) for copy in copies]
+    total = functools.reduce(functools.partial(combine, operation), numbers)
+    return computed(total.astype(element).view(np.uint8), *copies)

@@ -1,12 +1,14 @@
-"""One cluster of the simulated GPU: its state, and the voice in which it reports.
+"""What every part of a simulated cluster shares: its threads and their clocks, its pending work, and its reports.
 
 Threads are numbered through the cluster, `cta * cta_threads + thread`. Every operation takes a sorted array of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from layoutalg.diagnostics import LayoutError, Rule
 from layoutalg.diagnostics.rules.hazards import NEVER_WRITTEN, NOT_ON_TARGET, WARP_DIVERGENCE
@@ -14,7 +16,8 @@ from layoutalg.sim.machine.clocks import WARP, Clocks
 from layoutalg.sim.machine.targets import features_of, targets_with
 from layoutalg.sim.machine.values import Array, Bits
 
-Queue = Literal["ld", "st", "async"]
+# Work completes in order within one thread's pipe: tcgen05.ld, tcgen05.st, and the tensor core's MMAs and copies.
+Pipe = Literal["ld", "st", "async"]
 
 
 class Options(NamedTuple):
@@ -26,10 +29,30 @@ class Options(NamedTuple):
     late: bool
 
 
+class Moment(NamedTuple):
+    """When something happened, and at which instruction."""
+
+    time: int
+    site: int
+
+
 class _Work(NamedTuple):
     site: int
     run: Callable[[], None]
-    signals: bool
+    signals: bool  # it arrives at an mbarrier, and so may end a wait
+
+
+def grouped(*keys: Array) -> list[tuple[tuple[int, ...], Array]]:
+    """Groups the threads of an instruction by their operands: each combination of keys, with the rows that have it.
+
+    >>> grouped(np.array([8, 0, 8]), np.array([1, 1, 1]))
+    [((0, 1), array([1])), ((8, 1), array([0, 2]))]
+    """
+    if not any(np.count_nonzero(key != key[0]) for key in keys):
+        return [(tuple(int(key[0]) for key in keys), np.arange(len(keys[0])))]
+    table = np.array(keys, np.int64).T
+    combinations = sorted(set(zip(*table.T.tolist(), strict=True)))
+    return [(each, np.flatnonzero((table == each).all(axis=1))) for each in combinations]
 
 
 class Machine:
@@ -40,24 +63,37 @@ class Machine:
     ) -> None:
         self.target, self.strict, self.hazards, self.late = options
         self.features = features_of(options.target)
-        self.ctas = ctas
-        self.cta_threads = cta_threads
+        self.ctas, self.cta_threads = ctas, cta_threads
+        self.exited = np.ones(ctas * cta_threads, bool)  # until the scheduler starts them
         self.clocks = Clocks(ctas * cta_threads, base, now)
         self.describe = describe
         self.site = 0
-        self.forms: set[str] = set()
-        self._queues: dict[tuple[Queue, int], list[_Work]] = {}
+        self.forms: set[str] = set()  # the instruction forms that have run
+        self._pending: dict[tuple[Pipe, int], list[_Work]] = {}
 
     def begin(self, site: int) -> None:
         self.site = site
         self.clocks.now += 1
+
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.clocks.now, self.site)
 
     def name_thread(self, thread: int, base: int | None = None) -> str:
         cta, local = divmod(int(thread) + (self.clocks.base if base is None else base), self.cta_threads)
         return f"thread {local}" + (f" of CTA {cta}" if self.ctas > 1 or self.clocks.base else "")
 
     def error(self, rule: Rule, thread: int, message: str) -> LayoutError:
+        """Every problem of a running instruction is worded here. Raise it where the instruction has no meaning."""
         return rule.error(f"{self.describe(self.site)}, {self.name_thread(thread)}: {message}")
+
+    def report(self, rule: Rule, thread: int, message: str) -> None:
+        """For a hazard after which the instruction could still run, such as a race. It ends the run."""
+        raise self.error(rule, thread, message)
+
+    def report_unordered(self, rule: Rule, thread: int, ours: str, theirs: str, site: int, missing: str) -> None:
+        """For a hazard with two sides: this instruction's access, and an earlier one at `site`."""
+        self.report(rule, thread, f"{ours} is not ordered after the {theirs} in {self.describe(site)}: {missing}")
 
     def require(self, feature: str, thread: int) -> None:
         if feature not in self.features:
@@ -68,12 +104,16 @@ class Machine:
         if bits.defined is None or not self.hazards or (index := bits.first_undefined()) is None:
             return
         sources = " or ".join(text if site is None else f"{self.describe(site)}, {text}" for site, text in bits.origins)
-        raise self.error(
-            NEVER_WRITTEN,
-            threads if isinstance(threads, int) else threads[index[0]],
-            f"undefined bits reach {use if isinstance(use, str) else use(index)}"
-            + (f"; they come from {sources}" if sources else ""),
-        )
+        message = f"undefined bits reach {use if isinstance(use, str) else use(index)}"
+        thread = threads if isinstance(threads, int) else threads[index[0]]
+        self.report(NEVER_WRITTEN, thread, f"{message}; they come from {sources}" if sources else message)
+
+    def lane_masks(self, threads: Array, chosen: Array) -> Array:
+        """For each of `threads`, a bit for each lane of its warp that is among the `chosen` threads."""
+        marked = np.zeros(len(self.exited), bool)
+        marked[chosen] = True
+        masks: Array = np.packbits(marked, bitorder="little").view("<u4")[threads // WARP]
+        return masks
 
     def whole_warps(self, threads: Array) -> list[int]:
         """The first thread of each warp in `threads`, which must hold all of each."""
@@ -85,26 +125,28 @@ class Machine:
                 raise self.error(WARP_DIVERGENCE, first, f"only {count} of its warp's 32 threads run the instruction")
         return firsts
 
-    def common_to_warps(self, threads: Array, values: Array, what: str) -> list[int]:
-        """The one value that each whole warp gives."""
-        rows = values.reshape(-1, WARP)
-        differs = (rows != rows[:, :1]).ravel()
-        if differs.any():
-            at = int(differs.argmax())
-            message = f"{what} is {int(values[at]):#x}, but {int(rows[at // WARP, 0]):#x} in the warp's first thread"
-            raise self.error(WARP_DIVERGENCE, threads[at], message)
-        common: list[int] = rows[:, 0].tolist()
-        return common
+    def each_warp(self, threads: Array, operands: Mapping[str, Array]) -> list[tuple[int, ...]]:
+        """For each whole warp, its first thread and then the named operands, in each of which its lanes must agree."""
+        columns = [self.whole_warps(threads)]
+        for what, values in operands.items():
+            rows = values.reshape(-1, WARP)
+            if (differs := rows != rows[:, :1]).any():
+                at = int(differs.argmax())
+                message = f"{what} is {values[at]:#x}, but {rows[at // WARP, 0]:#x} in the warp's first thread"
+                raise self.error(WARP_DIVERGENCE, threads[at], message)
+            columns.append(rows[:, 0].tolist())
+        return list(zip(*columns, strict=True))
 
-    def issue(self, queue: Queue, thread: int, run: Callable[[], None], signals: bool = False) -> None:
-        """Does asynchronous work: now, or under a late schedule when it is waited for."""
+    def issue(self, pipe: Pipe, thread: int, run: Callable[[], None], signals: bool = False) -> None:
+        """Does asynchronous work: now, or under a late schedule when it is waited for. All such work comes here."""
         if self.late:
-            self._queues.setdefault((queue, thread), []).append(_Work(self.site, run, signals))
+            self._pending.setdefault((pipe, thread), []).append(_Work(self.site, run, signals))
         else:
             run()
 
-    def land(self, queue: Queue, thread: int, until_signal: bool = False) -> None:
-        pending, site = self._queues.get((queue, thread), []), self.site
+    def complete(self, pipe: Pipe, thread: int, until_signal: bool = False) -> None:
+        """Does the work that is held back in one pipe. A problem in it names the instruction that issued it."""
+        pending, site = self._pending.get((pipe, thread), []), self.site
         while pending:
             self.site, run, signals = pending.pop(0)
             run()
@@ -112,14 +154,14 @@ class Machine:
                 break
         self.site = site
 
-    def land_a_signal(self) -> bool:
+    def complete_a_signal(self) -> bool:
         """Completes the work up to one commit, if one is held back. For when no thread can run."""
-        for (queue, thread), pending in self._queues.items():
+        for (pipe, thread), pending in self._pending.items():
             if any(work.signals for work in pending):
-                self.land(queue, thread, until_signal=True)
+                self.complete(pipe, thread, until_signal=True)
                 return True
         return False
 
-    def land_all(self) -> None:
-        for queue, thread in self._queues:
-            self.land(queue, thread)
+    def complete_all(self) -> None:
+        for pipe, thread in self._pending:
+            self.complete(pipe, thread)

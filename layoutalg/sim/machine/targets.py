@@ -12,7 +12,6 @@ _TARGETS_WITH = {
     "tcgen05": _TCGEN05,
     "the .scale_vec spelling": "100a 103a 110a",
     "sparse mxf4 MMA": "100a 103a 110a",
-    "tcgen05.shift": "100a 103a 110a",
     "kind i8": "100a 110a",
     "scale-input-d": "100a 100f 103a 103f",
     "tcgen05.ld.red": "103a 103f 110a 110f",

@@ -1,11 +1,19 @@
 """Which accesses to tensor memory are ordered, and what is missing between those that are not.
 
-Every tcgen05 instruction touches whole columns of whole groups of 16 lanes, so what it touches in one CTA is a set of
-8 x 512 *places*, kept as the bits of one integer.
+Every tcgen05 instruction touches whole columns of whole groups of 16 lanes. So its *footprint* in one CTA is a set of
+8 x 512 places, kept as the bits of one integer, and two accesses overlap if the `&` of their footprints is not 0.
+Of two that overlap, the earlier must be kept in order by the pipeline, or be known by the later to be complete:
+
+    warp 0   tcgen05.st, tcgen05.wait::st, tcgen05.fence::before_thread_sync, barrier
+    warp 1                                                                    barrier, fence::after_thread_sync, MMA
+
+The wait sets the warp's entry in `_waited`, the first fence copies that to its own clock, the barrier passes the clock
+on, and the second fence lets tcgen05 instructions rely on it. `_diagnose` names the link of this chain that is missing.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
@@ -14,7 +22,7 @@ import numpy as np
 from layoutalg.diagnostics import Rule
 from layoutalg.diagnostics.rules import hazards
 from layoutalg.sim.machine.clocks import ASYNC, FOREVER, LOADED, PLAIN, STORED, WARP
-from layoutalg.sim.machine.state import Machine
+from layoutalg.sim.machine.state import Machine, Moment
 from layoutalg.sim.machine.values import Array
 
 COLUMNS = 512
@@ -34,31 +42,34 @@ _VERBS = {
 }
 
 
-def places_of(groups: Iterable[int], columns: int) -> int:
+def footprint_of(groups: Iterable[int], columns: int) -> int:
     """`columns` has a bit for each column."""
     return sum(columns << COLUMNS * group for group in groups)
 
 
-class _Trail:
-    """What one thread or warp has done of one use: for each set of places and shape, the last time and site."""
+class _UseLog:
+    """What one thread or warp has done of one use: for each footprint and shape, the last moment."""
 
     def __init__(self) -> None:
-        self.places = 0
+        self.footprint = 0
         self.latest = 0
-        self.touches: dict[tuple[int, Hashable], tuple[int, int]] = {}
+        self.touches: dict[tuple[int, Hashable], Moment] = {}
 
 
 class TmemOrder:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._trails: list[dict[tuple[Use, int], _Trail]] = [{} for _ in range(machine.ctas)]
+        self._logs: list[dict[tuple[Use, int], _UseLog]] = [defaultdict(_UseLog) for _ in range(machine.ctas)]
         self._waited = np.zeros_like(machine.clocks.own)
         self._last_mma: dict[int, int] = {}
+
+    def name_place(self, cta: int, lane: int, column: int) -> str:
+        return f"TMEM lane {lane}, column {column}" + (f" in CTA {cta}" if self._machine.ctas > 1 else "")
 
     def wait(self, threads: Array, access: Literal["ld", "st"]) -> None:
         machine = self._machine
         for first in machine.whole_warps(threads):
-            machine.land(access, first)
+            machine.complete(access, first)
         self._waited[_CHANNEL[access], threads] = machine.clocks.now
         if not machine.strict:
             self.fence_before(threads)
@@ -70,50 +81,45 @@ class TmemOrder:
         clocks = self._machine.clocks
         clocks.view_at_after_fence[threads] = clocks.view[threads]
 
-    def touch(self, use: Use, thread: int, cta: int, places: int, shape: Hashable = None) -> None:
+    def touch(self, use: Use, thread: int, cta: int, footprint: int, shape: Hashable = None) -> None:
         """Records an access by `thread`, or by the warp that it leads. MMAs of one `shape` run in order."""
         machine = self._machine
         if not machine.hazards:
             return
-        trails = self._trails[cta]
-        for (earlier, agent), trail in trails.items():
-            if trail.places & places and not (earlier in _READS and use in _READS):
-                self._check(use, thread, cta, places, shape, earlier, agent, trail)
+        logs = self._logs[cta]
+        for (earlier, agent), log in logs.items():
+            if log.footprint & footprint and not (earlier in _READS and use in _READS):
+                self._check(use, thread, cta, footprint, shape, earlier, agent, log)
         if use == "dealloc":
-            for trail in trails.values():
-                trail.touches = {key: value for key, value in trail.touches.items() if not key[0] & places}
+            for log in logs.values():
+                log.touches = {key: value for key, value in log.touches.items() if not key[0] & footprint}
             return
-        if (use, thread) not in trails:
-            trails[use, thread] = _Trail()
-        trail = trails[use, thread]
-        trail.places |= places
-        trail.latest = machine.clocks.now
-        trail.touches[places, shape] = trail.latest, machine.site
+        log = logs[use, thread]
+        log.footprint |= footprint
+        log.latest = machine.clocks.now
+        log.touches[footprint, shape] = machine.moment
         if use == "accumulator":
-            self._last_mma[thread] = trail.latest
+            self._last_mma[thread] = log.latest
 
     def _check(
-        self, use: Use, thread: int, cta: int, places: int, shape: Hashable, earlier: Use, agent: int, trail: _Trail
+        self, use: Use, thread: int, cta: int, footprint: int, shape: Hashable, earlier: Use, agent: int, log: _UseLog
     ) -> None:
         horizon = self._in_order_until(earlier, use, thread) if agent == thread else 0
-        if trail.latest > horizon:
+        if log.latest > horizon:
             horizon = max(horizon, self._complete_until(earlier, agent, use, thread))
-        if trail.latest <= horizon:
+        if log.latest <= horizon:
             return
         machine = self._machine
-        for (touched, earlier_shape), (time, site) in trail.touches.items():
+        for (touched, earlier_shape), (time, site) in log.touches.items():
             pipelined = earlier == use == "accumulator" and agent == thread and earlier_shape == shape
-            if time > horizon and touched & places and not pipelined:
-                common = touched & places
-                group, column = divmod((common & -common).bit_length() - 1, COLUMNS)
+            if time > horizon and touched & footprint and not pipelined:
+                common = touched & footprint
+                lowest_bit = (common & -common).bit_length() - 1
+                group, column = divmod(lowest_bit, COLUMNS)
                 rule, missing = self._diagnose(earlier, agent, time, use, thread)
-                raise machine.error(
-                    rule,
-                    thread,
-                    f"the {_VERBS[use]} of TMEM lane {group * GROUP_LANES}, column {column}"
-                    f"{f' in CTA {cta}' if machine.ctas > 1 else ''} is not ordered after the {_VERBS[earlier]} by "
-                    f"{machine.name_thread(agent)} in {machine.describe(site)}: {missing}",
-                )
+                ours = f"the {_VERBS[use]} of {self.name_place(cta, group * GROUP_LANES, column)}"
+                theirs = f"{_VERBS[earlier]} by {machine.name_thread(agent)}"
+                machine.report_unordered(rule, thread, ours, theirs, site, missing)
 
     def _in_order_until(self, earlier: Use, later: Use, thread: int) -> int:
         """The time up to which the pipeline itself orders two uses by one thread or warp."""
@@ -140,9 +146,9 @@ class TmemOrder:
     def _known(self, channel: int, agent: int, later: Use, thread: int, fenced: bool) -> int:
         clocks = self._machine.clocks
         views = clocks.view_at_after_fence if fenced else clocks.view
-        askers = views[thread : thread + (WARP if later in ("ld", "st", "dealloc") else 1)]
-        tellers = slice(agent, agent + (1 if channel == ASYNC else WARP))  # any lane can speak for its warp
-        return int(clocks.horizon(channel, askers, tellers).max(axis=1).min())
+        observers = views[thread : thread + (WARP if later in ("ld", "st", "dealloc") else 1)]
+        sources = slice(agent, agent + (1 if channel == ASYNC else WARP))  # any lane can speak for its warp
+        return int(clocks.horizon(channel, observers, sources).max(axis=1).min())
 
     def _diagnose(self, earlier: Use, agent: int, time: int, later: Use, thread: int) -> tuple[Rule, str]:
         channel = _CHANNEL.get(earlier, ASYNC)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ Array: TypeAlias = NDArray[Any]
 Origins: TypeAlias = tuple[tuple[int | None, str], ...]  # (instruction, what it did that left bits undefined)
 
 MOST_ORIGINS = 3
+TRACED_STORES = 8  # of undefined bits. Only the latest are searched for an origin, so that a long run stays linear
 
 
 class Bits(NamedTuple):
@@ -59,19 +61,16 @@ def mix(move: Callable[..., Array], *operands: Bits) -> Bits:
 
 
 def selected(condition: Array, if_true: Bits, if_false: Bits) -> Bits:
-    def select(yes: Array, no: Array) -> Array:
-        return np.where(condition, yes, no)
-
-    return mix(select, if_true, if_false)
+    return mix(functools.partial(np.where, condition), if_true, if_false)
 
 
 def computed(values: Array, *operands: Bits) -> Bits:
     """The result of arithmetic: undefined as a whole in each thread where any bit of an operand is."""
-    doubts = [~operand.defined != 0 for operand in operands if operand.defined is not None]
-    if not doubts:
+    undefined = [~operand.defined != 0 for operand in operands if operand.defined is not None]
+    if not undefined:
         return Bits(values)
     full = ~np.zeros_like(values)
-    return tracked(values, np.where(np.logical_or.reduce(doubts), ~full, full), origins_of(*operands))
+    return tracked(values, np.where(np.logical_or.reduce(undefined), ~full, full), origins_of(*operands))
 
 
 def bitwise(operation: str, left: Bits, right: Bits) -> Bits:
@@ -88,23 +87,19 @@ def bitwise(operation: str, left: Bits, right: Bits) -> Bits:
     return tracked(values, defined, origins_of(left, right))
 
 
-def _side_by_side(*columns: Array) -> Array:
-    return np.array(columns).T.copy()
-
-
 def join(columns: Sequence[Bits]) -> Bits:
     """Registers as the columns of one contiguous array."""
-    return mix(_side_by_side, *columns)
+    return mix(lambda *arrays: np.array(arrays).T.copy(), *columns)
 
 
 def split(rows: Bits) -> list[Bits]:
     """The inverse of `join`."""
     if rows.defined is None:
         return [Bits(column) for column in rows.values.T]
-    doubtful = (~rows.defined).any(axis=0).tolist()
+    incomplete = (~rows.defined).any(axis=0).tolist()
     return [
-        Bits(values, defined, rows.origins) if doubt else Bits(values)
-        for values, defined, doubt in zip(rows.values.T, rows.defined.T, doubtful, strict=True)
+        Bits(values, defined, rows.origins) if is_incomplete else Bits(values)
+        for values, defined, is_incomplete in zip(rows.values.T, rows.defined.T, incomplete, strict=True)
     ]
 
 

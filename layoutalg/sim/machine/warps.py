@@ -1,4 +1,4 @@
-"""What the threads of a warp do together: matrix loads and stores, `movmatrix`, and the `prmt` between them."""
+"""What the threads of a warp do together: matrix loads and stores, shuffles, votes and reductions; and `prmt`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import functools
 
 import numpy as np
 
-from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION
+from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION, WARP_DIVERGENCE
 from layoutalg.sim.machine.clocks import WARP
-from layoutalg.sim.machine.state import Machine
-from layoutalg.sim.machine.values import Array, Bits, mix, viewed
+from layoutalg.sim.machine.reductions import RegisterReduction, element_type, extreme
+from layoutalg.sim.machine.state import Machine, grouped
+from layoutalg.sim.machine.values import Array, Bits, mix, tracked, viewed
 
 ROW_BYTES = 16
 _LOAD_FORMS = ("m8n8.b16", "m8n8.trans.b16", "m16n16.trans.b8", "m8n16.b8")
@@ -19,7 +20,7 @@ _STORE_FORMS = ("m8n8.b16", "m8n8.trans.b16", "m16n8.trans.b8")
 @functools.lru_cache(maxsize=64)
 def _matrix_bytes(form: str, registers: int) -> Array:
     """For each byte of a warp's registers, in order, its place among the bytes of the rows."""
-    t, r, b = np.indices((WARP, registers, 4))
+    t, r, b = np.indices((WARP, registers, 4))  # thread, register and byte
     row, byte = {
         "m8n8.b16": (8 * r + t // 4, 4 * (t % 4) + b),
         "m8n16.b8": (8 * r + t // 4, 4 * (t % 4) + b),
@@ -56,9 +57,8 @@ def rows_to_registers(rows: Bits, form: str, registers: int) -> Bits:
 
 def registers_to_rows(words: Bits, form: str) -> Bits:
     places = _row_bytes(form, words.values.shape[1])
-    return words.moved(
-        lambda array: array.view(np.uint8).reshape(-1, len(places)).take(places, axis=1).reshape(-1, ROW_BYTES)
-    )
+    as_bytes = viewed(words, np.uint8)
+    return as_bytes.moved(lambda array: array.reshape(-1, len(places)).take(places, axis=1).reshape(-1, ROW_BYTES))
 
 
 def move_matrix(machine: Machine, threads: Array, source: Bits) -> Bits:
@@ -67,6 +67,62 @@ def move_matrix(machine: Machine, threads: Array, source: Bits) -> Bits:
     return source.moved(
         lambda array: array.copy().view(np.uint16).reshape(-1, 8, 8).transpose(0, 2, 1).ravel().view(np.uint32)
     )
+
+
+def participants(machine: Machine, threads: Array, masks: Array) -> Array:
+    """Each thread's mask of lanes without those that have exited, once it is seen that all the others take part."""
+    masks = masks & ~machine.lane_masks(threads, machine.exited)
+    names_absent, omits_itself = masks & ~machine.lane_masks(threads, threads) != 0, masks >> threads % WARP & 1 == 0
+    if (wrong := names_absent | omits_itself).any():
+        message = f"its mask {masks[wrong.argmax()]:#x} must name itself, and only lanes that run the instruction"
+        raise machine.error(WARP_DIVERGENCE, threads[wrong.argmax()], message)
+    return masks
+
+
+def shuffle(
+    machine: Machine, threads: Array, masks: Array, mode: str, source: Bits, step: Array, limits: Array
+) -> tuple[Bits, Array]:
+    """`shfl`: what each thread receives, and whether the lane that it asked for was in range."""
+    machine.forms.add(f"shfl.{mode}")
+    lane, step, clamp, segment = threads % WARP, step & 31, limits & 31, limits >> 8 & 31
+    first = lane & segment  # of the lane's segment of the warp
+    bound = first | (clamp & ~segment)
+    asked = {"idx": first | (step & ~segment), "bfly": lane ^ step, "up": lane - step, "down": lane + step}[mode]
+    in_range = asked >= bound if mode == "up" else asked <= bound
+    chosen = np.where(in_range, asked, lane)
+    rows = np.searchsorted(threads, threads - lane + chosen).clip(max=len(lane) - 1)
+    moved, present = source.moved(lambda array: array[rows]), masks >> chosen & 1 == 1
+    if not present.all():
+        origins = (*moved.origins, (machine.site, "which reads a lane that takes no part"))
+        moved = tracked(moved.values, moved.mask * present, origins)
+    return moved, in_range
+
+
+def shuffle_whole_warps(machine: Machine, threads: Array, source: Bits, lanes: Array) -> Bits:
+    """`shfl.idx` with no mask and no segments, which is much quicker. Plans run many of them."""
+    machine.whole_warps(threads)
+    machine.forms.add("shfl.idx")
+    rows = (np.arange(len(threads)) & -WARP) | (lanes & WARP - 1)
+    return source.moved(lambda array: array[rows])
+
+
+def vote(machine: Machine, threads: Array, masks: Array, mode: str, votes: Array) -> Array:
+    ballot = machine.lane_masks(threads, threads[votes]) & masks
+    every, some = ballot == masks, ballot != 0
+    return np.asarray({"ballot": ballot, "all": every, "any": some, "uni": every | ~some}[mode])
+
+
+def reduce_lanes(threads: Array, masks: Array, words: Array, how: RegisterReduction) -> Array:
+    """`redux`, whose operation may also be `add` or bitwise."""
+    values = words.view(element_type(how.dtype))
+    results = np.empty_like(values)
+    for _, rows in grouped(threads // WARP, masks):
+        if how.operation in ("min", "max"):
+            results[rows] = extreme(how.operation, list(values[rows, None]), how.absolute, how.propagate_nan)
+        else:
+            combine = np.add if how.operation == "add" else getattr(np, f"bitwise_{how.operation}")
+            results[rows] = combine.reduce(values[rows], dtype=values.dtype)
+    return results.view(np.uint32)
 
 
 def unpack_narrow(units: Bits, bits: int, shift: int = 0) -> Bits:

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from layoutalg.diagnostics.arguments import flag, integer
-from layoutalg.diagnostics.rules.hazards import DEADLOCK, MALFORMED_PROGRAM
+from layoutalg.diagnostics.rules.hazards import MALFORMED_PROGRAM
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.ir.index import WORD_MASK
-from layoutalg.ir.instructions import Instruction, results_of
+from layoutalg.ir.instructions import Instruction
 from layoutalg.ir.program import Buffer, Program
 from layoutalg.sim.machine.clocks import WARP
 from layoutalg.sim.machine.cluster import MOST_SHARED_BYTES, Cluster
 from layoutalg.sim.machine.pages import Pages
+from layoutalg.sim.machine.scheduler import Scheduler
 from layoutalg.sim.machine.state import Machine, Options
 from layoutalg.sim.machine.tmem import LANES
 from layoutalg.sim.machine.values import Array, Bits, join, mix, tracked
-from layoutalg.sim.plan.steps import STEPS
-from layoutalg.sim.plan.threads import UNLOCATED, WARPGROUP, Buffers, Threads
+from layoutalg.sim.plan.steps import PlanFrontEnd
+from layoutalg.sim.plan.threads import UNLOCATED, Buffers, LockstepGroup
 
 
 def _describe(instructions: Sequence[Instruction], site: int) -> str:
@@ -66,10 +67,12 @@ class ProgramRun:
         self._random = None if schedule is None else random.Random(integer(schedule, "schedule"))
         options = Options(program.target, strict=True, hazards=flag(hazards, "hazards"), late=schedule is not None)
         describe = functools.partial(_describe, program.instructions)
-        self._machine = Machine(options, program.cta_group, WARPGROUP, describe)
+        self._machine = Machine(options, program.cta_group, program.threads, describe)
         self._cluster = Cluster(self._machine, max(program.shared_bytes, 0))
         self._buffers = Buffers(program, self._cluster, integer(devices, "devices", 1), self._pages)
-        self._all = Threads(self._cluster, self._buffers, np.arange(WARPGROUP * program.cta_group), self._variables)
+        self._all = LockstepGroup(
+            self._cluster, self._buffers, np.arange(program.threads * program.cta_group), self._variables
+        )
 
     @property
     def forms(self) -> frozenset[str]:
@@ -80,11 +83,15 @@ class ProgramRun:
         """Runs on from where it stopped, up to instruction `stop` or the end. All effects are then visible."""
         count = len(self.program.instructions)
         stop = count if stop is None else min(integer(stop, "stop", self.position), count)
-        if self._random is None:
-            for awaited in self._steps(self._all, stop):
-                raise self._machine.error(DEADLOCK, self._all.active[0], f"it waits for ever for {awaited}")
-        else:
-            self._execute_by_warps(stop, self._random)
+        threads = self._all.threads
+        groups = [self._all] if self._random is None else [self._warp(first) for first in threads[::WARP].tolist()]
+        front = PlanFrontEnd(self.program.instructions, groups)
+        Scheduler(self._machine, front, range(self.position, stop), self._random).run(threads)
+        self._machine.complete_all()
+        if self._random is not None:
+            for register in groups[0].registers.keys() - self._all.registers.keys():
+                parts = [warp.registers[register] for warp in groups]
+                self._all.registers[register] = mix(lambda *arrays: np.concatenate(arrays), *parts)
         self.position = stop
 
     def finish(self) -> None:
@@ -93,51 +100,8 @@ class ProgramRun:
         if self.program.standalone:
             self._cluster.finish()
 
-    def _steps(self, threads: Threads, stop: int) -> Iterator[str | None]:
-        """Yields what the threads wait for whenever they cannot go on, and under a schedule None when they can."""
-        machine, instructions = self._machine, self.program.instructions
-        for site in range(self.position, stop):
-            instruction = instructions[site]
-            machine.begin(site)
-            step = STEPS.get(type(instruction))
-            if step is None:
-                raise threads.malformed(f"{instruction!r} is not an instruction")
-            if not threads.activate(instruction.when):
-                threads.skip(results_of(instruction))
-            elif wait := step(threads, instruction):
-                while awaited := wait():
-                    yield awaited
-                    machine.begin(site)
-                if machine.late:
-                    yield None
-
-    def _execute_by_warps(self, stop: int, chance: random.Random) -> None:
-        warps = [self._warp(first) for first in range(0, len(self._all.threads), WARP)]
-        running = {number: self._steps(warp, stop) for number, warp in enumerate(warps)}
-        stuck: set[int] = set()
-        while running:
-            number = chance.choice([number for number in running if number not in stuck])
-            before = self._machine.clocks.now
-            awaited = next(running[number], "")
-            if awaited == "":
-                del running[number]
-            if not awaited or self._machine.clocks.now > before + 1:
-                stuck.clear()
-            else:
-                stuck.add(number)
-            if awaited and chance.random() < 0.5 and self._machine.land_a_signal():  # so that a waiter can run ahead
-                stuck.clear()
-            if running and len(stuck) == len(running):
-                if not self._machine.land_a_signal():
-                    raise self._machine.error(DEADLOCK, warps[number].active[0], f"it waits for ever for {awaited}")
-                stuck.clear()
-        self._machine.land_all()
-        for register in warps[0].registers.keys() - self._all.registers.keys():
-            parts = [warp.registers[register] for warp in warps]
-            self._all.registers[register] = mix(lambda *arrays: np.concatenate(arrays), *parts)
-
-    def _warp(self, first: int) -> Threads:
-        warp = Threads(self._cluster, self._buffers, self._all.threads[first : first + WARP], self._variables)
+    def _warp(self, first: int) -> LockstepGroup:
+        warp = LockstepGroup(self._cluster, self._buffers, self._all.threads[first : first + WARP], self._variables)
         for register, bits in self._all.registers.items():
             warp.registers[register] = bits.moved(lambda array: array[first : first + WARP])
         return warp
@@ -186,9 +150,8 @@ class ProgramRun:
         words = np.asarray(values, np.uint32)
         if words.shape != self._all.threads.shape:
             raise BAD_ARGUMENT.error(f"a register has the shape {self._all.threads.shape}, not {words.shape}")
-        self._all.registers[register] = (
-            Bits(words) if defined is None else tracked(words, np.full(words.shape, defined, np.uint32), ())
-        )
+        bits = Bits(words) if defined is None else tracked(words, np.full(words.shape, defined, np.uint32), ())
+        self._all.registers[register] = bits
 
 
 class PagedRun(ProgramRun):

@@ -2,58 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION
 from layoutalg.ir import instructions as ir
 from layoutalg.sim.machine import memory, mma, reductions, tmem_copy, warps
-from layoutalg.sim.machine.barriers import Gate
 from layoutalg.sim.machine.clocks import WARP
-from layoutalg.sim.machine.tmem import Transfer
-from layoutalg.sim.machine.values import Array, Bits, join, mix, selected, split, viewed
-from layoutalg.sim.plan.threads import WARPGROUP, Threads
+from layoutalg.sim.machine.scheduler import Wait
+from layoutalg.sim.machine.tmem import TmemAccess
+from layoutalg.sim.machine.values import Array, Bits, mix, selected, viewed
+from layoutalg.sim.plan.threads import LockstepGroup
 
-Wait = Callable[[], str | None]  # says what its threads still wait for, or lets them go on
-StepT = TypeVar("StepT", bound=Callable[[Threads, Any], Wait | None])
-STEPS: dict[type[ir.Instruction], Callable[[Threads, Any], Wait | None]] = {}
+Step: TypeAlias = Callable[[LockstepGroup, Any], Iterable[Wait] | None]
+STEPS: dict[type[ir.Instruction], Step] = {}
 
 
-def _runs(kind: type[ir.Instruction]) -> Callable[[StepT], StepT]:
-    def register(step: StepT) -> StepT:
-        STEPS[kind] = step
-        return step
+class PlanFrontEnd:
+    """Runs instructions for the scheduler. `groups` is one group of all threads, or one for each warp."""
 
-    return register
+    def __init__(self, instructions: Sequence[ir.Instruction], groups: Sequence[LockstepGroup]) -> None:
+        self._instructions, self._groups = instructions, groups
+
+    def execute(self, site: int, threads: Array) -> list[Wait] | None:
+        op, run = self._instructions[site], self._groups[threads.item(0) // WARP]
+        if (step := STEPS.get(type(op))) is None:
+            raise run.malformed(f"{op!r} is not an instruction")
+        if not run.activate(op.when):
+            run.skip(ir.results_of(op))
+        elif (waits := step(run, op)) is not None:
+            return [_all_of(list(waits), threads, run.active[0])]
+        return None
+
+    def partners(self, site: int, threads: Array) -> None:
+        """A plan has no branches, so its warps never diverge."""
+
+
+def _all_of(waits: list[Wait], threads: Array, waiter: int) -> Wait:
+    """A group stays together, so all its `threads` are held while any of them waits."""
+
+    def poll() -> str | None:
+        polled = [(wait, wait.poll()) for wait in waits]
+        waits[:] = [wait for wait, awaited in polled if awaited]
+        return next((awaited for _, awaited in polled if awaited), None)
+
+    return Wait(threads, poll, waiter=waiter)
+
+
+def _runs(kind: type[ir.Instruction]) -> Callable[[Step], Step]:
+    return lambda step: STEPS.setdefault(kind, step)
 
 
 @_runs(ir.Constant)
-def _constant(run: Threads, op: ir.Constant) -> None:
+def _constant(run: LockstepGroup, op: ir.Constant) -> None:
     run.write(op.result, Bits(np.full(len(run.active), op.value & 0xFFFFFFFF, np.uint32)))
 
 
 @_runs(ir.Permute)
-def _permute(run: Threads, op: ir.Permute) -> None:
+def _permute(run: LockstepGroup, op: ir.Permute) -> None:
     key = op.selector, op.when
     picker = run.pickers.get(key) or run.pickers.setdefault(key, warps.BytePicker(run.index(op.selector)))
     run.write(op.result, picker(run.read(op.low), run.read(op.high)))
 
 
 @_runs(ir.Select)
-def _select(run: Threads, op: ir.Select) -> None:
+def _select(run: LockstepGroup, op: ir.Select) -> None:
     condition = run.index(op.condition)
     run.write(op.result, selected(condition, run.read(op.if_true), run.read(op.if_false)))
 
 
 @_runs(ir.Insert)
-def _insert(run: Threads, op: ir.Insert) -> None:
+def _insert(run: LockstepGroup, op: ir.Insert) -> None:
     from_bit, to_bit = run.index(op.from_bit), run.index(op.to_bit)
     if op.width < 1 or int(np.maximum(from_bit, to_bit).max()) + op.width > 32:
-        raise run.malformed(
-            f"a field of {op.width} bits, from bit {from_bit.max()} to bit {to_bit.max()}, does not fit"
-        )
+        bits = f"from bit {from_bit.max()} to bit {to_bit.max()}"
+        raise run.malformed(f"a field of {op.width} bits, {bits}, does not fit")
     field = (1 << op.width) - 1
     kept = ~(field << to_bit)
 
@@ -64,45 +88,42 @@ def _insert(run: Threads, op: ir.Insert) -> None:
     run.write(op.result, mix(insert, run.read(op.base), run.read(op.source)))
 
 
-def _extremum_of(run: Threads, operands: Sequence[Bits], op: ir.Extremum | ir.TmemLoadReduce) -> Bits:
+def _reduction(run: LockstepGroup, op: ir.Extremum | ir.TmemLoadReduce) -> reductions.RegisterReduction:
     absolute = isinstance(op, ir.TmemLoadReduce) and op.absolute
     types = ("f32",) if absolute or op.propagate_nan else ("f32", "s32", "u32")
     if op.reduce not in ("min", "max") or op.dtype not in types:
         raise run.malformed(f"there is no such {op.reduce}.{op.dtype}")
-    return reductions.row_extreme(operands, op.reduce, op.dtype, absolute, op.propagate_nan)
+    return reductions.RegisterReduction(op.reduce, op.dtype, absolute, op.propagate_nan)
 
 
 @_runs(ir.Extremum)
-def _extremum(run: Threads, op: ir.Extremum) -> None:
-    run.write(op.result, _extremum_of(run, (run.read(op.left), run.read(op.right)), op))
+def _extremum(run: LockstepGroup, op: ir.Extremum) -> None:
+    run.write(op.result, _reduction(run, op).of((run.read(op.left), run.read(op.right))))
 
 
 @_runs(ir.Shuffle)
-def _shuffle(run: Threads, op: ir.Shuffle) -> None:
-    run.machine.whole_warps(run.active)
-    run.machine.forms.add("shfl.idx")
-    sources = (np.arange(len(run.active)) & -WARP) | (run.index(op.lane) & WARP - 1)
-    run.write(op.result, run.read(op.source).moved(lambda array: array[sources]))
+def _shuffle(run: LockstepGroup, op: ir.Shuffle) -> None:
+    run.write(op.result, warps.shuffle_whole_warps(run.machine, run.active, run.read(op.source), run.index(op.lane)))
 
 
 @_runs(ir.MoveMatrix)
-def _move_matrix(run: Threads, op: ir.MoveMatrix) -> None:
+def _move_matrix(run: LockstepGroup, op: ir.MoveMatrix) -> None:
     run.write(op.result, warps.move_matrix(run.machine, run.active, run.read(op.source)))
 
 
-def _check_size(run: Threads, registers: Sequence[int], size: int) -> None:
+def _check_size(run: LockstepGroup, registers: Sequence[int], size: int) -> None:
     if size not in (1, 2, 4, 8, 16) or len(registers) != (size + 3) // 4:
         raise run.malformed(f"an access of {size} bytes cannot have {len(registers)} registers")
 
 
-def _bytes_of(run: Threads, registers: Sequence[int], size: int) -> Bits:
+def _bytes_of(run: LockstepGroup, registers: Sequence[int], size: int) -> Bits:
     _check_size(run, registers, size)
     data = viewed(run.read_all(registers), np.uint8)
     return data if size >= 4 else data.moved(lambda array: array[:, :size].copy())
 
 
 @_runs(ir.Load)
-def _load(run: Threads, op: ir.Load) -> None:
+def _load(run: LockstepGroup, op: ir.Load) -> None:
     _check_size(run, op.results, op.size)
     (source,), starts = run.locate(op.address, op.size, ("shared", "global"))
     data = viewed(memory.load(run.machine, source, run.active, starts, op.size), f"u{min(op.size, 4)}")
@@ -113,19 +134,17 @@ def _load(run: Threads, op: ir.Load) -> None:
 
 
 @_runs(ir.Store)
-def _store(run: Threads, op: ir.Store) -> None:
+def _store(run: LockstepGroup, op: ir.Store) -> None:
     data = _bytes_of(run, op.sources, op.size)
     targets, starts = run.locate(op.address, op.size, ("shared", "global", "multimem"))
     if op.address.space == "multimem":
-        if op.size < 4:
-            raise run.machine.error(ILLEGAL_INSTRUCTION, run.active[0], f"multimem.st cannot store {op.size} bytes")
-        run.machine.forms.add("multimem.st")
+        memory.check_multimem_store(run.machine, run.active[0], op.size)
     for target in targets:
         memory.store(run.machine, target, run.active, starts, data)
 
 
 @_runs(ir.Reduce)
-def _reduce(run: Threads, op: ir.Reduce) -> None:
+def _reduce(run: LockstepGroup, op: ir.Reduce) -> None:
     data = _bytes_of(run, op.sources, op.size)
     targets, starts = run.locate(op.address, op.size, ("shared", "global", "multimem"))
     if op.reduce not in ("add", "min", "max", *reductions.BITWISE):
@@ -136,7 +155,7 @@ def _reduce(run: Threads, op: ir.Reduce) -> None:
 
 
 @_runs(ir.LoadMatrix)
-def _load_matrix(run: Threads, op: ir.LoadMatrix) -> None:
+def _load_matrix(run: LockstepGroup, op: ir.LoadMatrix) -> None:
     if str(op.form) == "m8n16.b8":
         raise run.malformed("a plan has no ldmatrix that decompresses")
     lanes = warps.address_lanes(run.machine, run.active, "ldmatrix", op.form, len(op.results))
@@ -146,59 +165,47 @@ def _load_matrix(run: Threads, op: ir.LoadMatrix) -> None:
 
 
 @_runs(ir.StoreMatrix)
-def _store_matrix(run: Threads, op: ir.StoreMatrix) -> None:
+def _store_matrix(run: LockstepGroup, op: ir.StoreMatrix) -> None:
     lanes = warps.address_lanes(run.machine, run.active, "stmatrix", op.form, len(op.sources))
     (target,), starts = run.locate(op.address, warps.ROW_BYTES, ("shared",), lanes)
     rows = warps.registers_to_rows(run.read_all(op.sources), op.form)
     memory.store(run.machine, target, run.active[lanes], starts, rows)
 
 
-def _checked(run: Threads, transfer: Transfer, registers: Sequence[int]) -> Transfer:
-    wanted = run.tmem.registers_of(int(run.active[0]), transfer)
+def _checked(run: LockstepGroup, access: TmemAccess, registers: Sequence[int]) -> TmemAccess:
+    wanted = run.tmem.registers_of(int(run.active[0]), access)
     if len(registers) != wanted:
-        raise run.malformed(f"{transfer.shape}.x{transfer.num} moves {wanted} registers, not {len(registers)}")
-    return transfer
+        raise run.malformed(f"{access.shape}.x{access.num} moves {wanted} registers, not {len(registers)}")
+    return access
 
 
 @_runs(ir.TmemLoad)
-def _tmem_load(run: Threads, op: ir.TmemLoad) -> None:
-    transfer = _checked(run, Transfer(op.shape, op.num, op.packed, op.half_offset), op.results)
-    run.tmem.load(run.active, *run.tmem_addresses(op.address), transfer, run.write_later(op.results))
+def _tmem_load(run: LockstepGroup, op: ir.TmemLoad) -> None:
+    access = _checked(run, TmemAccess(op.shape, op.num, op.packed, op.half_offset), op.results)
+    run.tmem.load(run.active, *run.tmem_addresses(op.address), access, run.write_later(op.results))
 
 
 @_runs(ir.TmemLoadReduce)
-def _tmem_load_reduce(run: Threads, op: ir.TmemLoadReduce) -> None:
-    transfer = _checked(run, Transfer(op.shape, op.num, False, op.half_offset), op.results)
-    run.machine.require("tcgen05.ld.red", run.active[0])
-    if op.shape not in ("32x32b", "16x32bx2") or op.num < 2:
-        raise run.machine.error(ILLEGAL_INSTRUCTION, run.active[0], f"there is no ld.red.{op.shape}.x{op.num}")
-    run.machine.forms.add("tcgen05.ld.red")
-    write = run.write_later((*op.results, op.result))
-
-    def deliver(words: Bits) -> None:
-        columns = split(words)
-        write(join([*columns, _extremum_of(run, columns, op)]))
-
-    run.tmem.load(run.active, *run.tmem_addresses(op.address), transfer, deliver)
+def _tmem_load_reduce(run: LockstepGroup, op: ir.TmemLoadReduce) -> None:
+    access = _checked(run, TmemAccess(op.shape, op.num, False, op.half_offset, _reduction(run, op)), op.results)
+    run.tmem.load(run.active, *run.tmem_addresses(op.address), access, run.write_later((*op.results, op.result)))
 
 
 @_runs(ir.TmemStore)
-def _tmem_store(run: Threads, op: ir.TmemStore) -> None:
-    transfer = _checked(run, Transfer(op.shape, op.num, op.packed, op.half_offset), op.sources)
-    run.tmem.store(run.active, *run.tmem_addresses(op.address), transfer, run.read_all(op.sources))
+def _tmem_store(run: LockstepGroup, op: ir.TmemStore) -> None:
+    access = _checked(run, TmemAccess(op.shape, op.num, op.packed, op.half_offset), op.sources)
+    run.tmem.store(run.active, *run.tmem_addresses(op.address), access, run.read_all(op.sources))
 
 
 @_runs(ir.TmemCopy)
-def _tmem_copy(run: Threads, op: ir.TmemCopy) -> None:
+def _tmem_copy(run: LockstepGroup, op: ir.TmemCopy) -> None:
+    form = tmem_copy.CopyForm(op.shape, op.multicast, op.decompress, op.cta_group)
     for row, thread in enumerate(run.active.tolist()):
-        target, source = run.tmem_operand(op.address, row), run.shared_operand(op.source, row)
-        tmem_copy.copy(
-            run.tmem, run.cluster.shared, thread, target, source, op.shape, op.multicast, op.decompress, op.cta_group
-        )
+        tmem_copy.copy(run.cluster, thread, run.tmem_operand(op.address, row), run.shared_operand(op.source, row), form)
 
 
 @_runs(ir.TmemMma)
-def _mma(run: Threads, op: ir.TmemMma) -> None:
+def _mma(run: LockstepGroup, op: ir.TmemMma) -> None:
     for row, thread in enumerate(run.active.tolist()):
         a = run.shared_operand(op.a, row) if isinstance(op.a, ir.SharedMatrix) else run.tmem_operand(op.a, row)
         metadata, a_scale, b_scale = (
@@ -209,54 +216,46 @@ def _mma(run: Threads, op: ir.TmemMma) -> None:
         issued = mma.Mma(
             op.kind, d, a, b, op.descriptor, op.accumulate, op.cta_group, metadata, a_scale, b_scale, op.scale_block
         )
-        mma.multiply(run.tmem, run.cluster.shared, thread, issued)
+        mma.multiply(run.cluster, thread, issued)
+
+
+def _shared(run: LockstepGroup, address: ir.Address, size: int) -> Array:
+    return run.locate(address, size, ("shared",))[1]
 
 
 @_runs(ir.TmemAllocate)
-def _allocate(run: Threads, op: ir.TmemAllocate) -> Wait:
-    run.machine.require("tcgen05", run.active[0])
-    firsts = run.machine.whole_warps(run.active)
-    slots = run.machine.common_to_warps(run.active, run.locate(op.slot, 4, ("shared",))[1], "the slot's address")
-    waiting = list(zip(firsts, slots, strict=True))
-
-    def wait() -> str | None:
-        waiting[:] = [warp for warp in waiting if not run.cluster.allocate(*warp, op.columns, op.cta_group)]
-        return f"{op.columns} free columns of TMEM" if waiting else None
-
-    return wait
+def _allocate(run: LockstepGroup, op: ir.TmemAllocate) -> Iterable[Wait]:
+    allocator = run.cluster.allocator_for(run.active[0])
+    return allocator.allocate(run.active, _shared(run, op.slot, 4), np.full(len(run.active), op.columns), op.cta_group)
 
 
 @_runs(ir.TmemRelinquish)
-def _relinquish(run: Threads, op: ir.TmemRelinquish) -> None:
-    for first in run.machine.whole_warps(run.active):
-        run.tmem.relinquish(first, op.cta_group)
+def _relinquish(run: LockstepGroup, op: ir.TmemRelinquish) -> None:
+    run.cluster.allocator_for(run.active[0]).relinquish(run.active, op.cta_group)
 
 
 @_runs(ir.TmemLocate)
-def _locate(run: Threads, op: ir.TmemLocate) -> None:
-    (source,), starts = run.locate(op.slot, 4, ("shared",))
-    address = memory.load(run.machine, source, run.active, starts, 4)
+def _locate(run: LockstepGroup, op: ir.TmemLocate) -> None:
+    address = memory.load(run.machine, run.cluster.shared, run.active, _shared(run, op.slot, 4), 4)
     run.machine.require_defined(address, run.active, "the address of the TMEM allocation")
     run.buffers.allocation[run.active] = address.values.view(np.uint32)[:, 0]
 
 
 @_runs(ir.TmemFree)
-def _free(run: Threads, op: ir.TmemFree) -> None:
-    firsts = run.machine.whole_warps(run.active)
-    addresses = run.machine.common_to_warps(run.active, run.allocation(), "the address")
-    for first, address in zip(firsts, addresses, strict=True):
-        run.tmem.free(first, address, op.columns, op.cta_group)
+def _free(run: LockstepGroup, op: ir.TmemFree) -> None:
+    columns = np.full(len(run.active), op.columns)
+    run.cluster.allocator_for(run.active[0]).free(run.active, run.allocation(), columns, op.cta_group)
 
 
 @_runs(ir.TmemWait)
-def _tmem_wait(run: Threads, op: ir.TmemWait) -> None:
+def _tmem_wait(run: LockstepGroup, op: ir.TmemWait) -> None:
     if op.access not in ("ld", "st"):
         raise run.malformed(f"there is no tcgen05.wait::{op.access}")
     run.tmem.order.wait(run.active, op.access)
 
 
 @_runs(ir.TmemFence)
-def _tmem_fence(run: Threads, op: ir.TmemFence) -> None:
+def _tmem_fence(run: LockstepGroup, op: ir.TmemFence) -> None:
     if op.side == "before_thread_sync":
         run.tmem.order.fence_before(run.active)
     elif op.side == "after_thread_sync":
@@ -266,66 +265,31 @@ def _tmem_fence(run: Threads, op: ir.TmemFence) -> None:
 
 
 @_runs(ir.ProxyFence)
-def _proxy_fence(run: Threads, op: ir.ProxyFence) -> None:
+def _proxy_fence(run: LockstepGroup, op: ir.ProxyFence) -> None:
     run.machine.clocks.proxy_fence(run.active)
 
 
-def _grouped(threads: Array, keys: Array) -> Iterator[tuple[int, Array]]:
-    distinct = sorted(set(keys.tolist()))
-    return ((key, threads if len(distinct) == 1 else threads[keys == key]) for key in distinct)
-
-
 @_runs(ir.Barrier)
-def _barrier(run: Threads, op: ir.Barrier) -> Wait:
+def _barrier(run: LockstepGroup, op: ir.Barrier) -> Iterable[Wait]:
     if op.scope not in ("warpgroup", "cluster"):
         raise run.malformed(f"there is no barrier of scope {op.scope!r}")
-    machine = run.machine
-    machine.whole_warps(run.active)
-    size = WARPGROUP * (machine.ctas if op.scope == "cluster" else 1)
-    waiting: list[tuple[Gate, Array]] = [
-        (run.cluster.barriers.arrive((op.scope, key), f"the {op.scope}'s barrier", threads, size), threads)
-        for key, threads in _grouped(run.active, run.active // size)
-    ]
-
-    def wait() -> str | None:
-        for gate, _ in waiting:
-            if not gate.is_open:
-                return str(gate)
-        for gate, threads in waiting:
-            gate.let_through(machine, threads)
-        return None
-
-    return wait
-
-
-def _mbarriers(run: Threads, address: ir.Address) -> Iterator[tuple[int, Array]]:
-    return _grouped(run.active, run.locate(address, 8, ("shared",))[1])
+    return run.cluster.barriers.sync_all(run.active, op.scope)
 
 
 @_runs(ir.MbarrierInit)
-def _mbarrier_init(run: Threads, op: ir.MbarrierInit) -> None:
-    for address, threads in _mbarriers(run, op.address):
-        run.cluster.barriers.initialise(threads, address, op.arrivals)
+def _mbarrier_init(run: LockstepGroup, op: ir.MbarrierInit) -> None:
+    run.cluster.mbarriers.initialise(run.active, _shared(run, op.address, 8), np.full(len(run.active), op.arrivals))
 
 
 @_runs(ir.Commit)
-def _commit(run: Threads, op: ir.Commit) -> None:
-    stride = run.cluster.shared.stride
-    for address, threads in _mbarriers(run, op.address):
-        for thread in threads.tolist():
-            addresses = [cta * stride + address % stride for cta in run.tmem.ctas_of(thread, op.cta_group)]
-            tmem_copy.commit(run.tmem, run.cluster.barriers, thread, addresses, op.cta_group)
+def _commit(run: LockstepGroup, op: ir.Commit) -> None:
+    ranks = 0b11 if op.cta_group == 2 else None  # both CTAs of a pair hear of it
+    for thread, address in zip(run.active.tolist(), _shared(run, op.address, 8).tolist(), strict=True):
+        tmem_copy.commit(run.cluster, thread, address, op.cta_group, ranks)
 
 
 @_runs(ir.MbarrierWait)
-def _mbarrier_wait(run: Threads, op: ir.MbarrierWait) -> Wait:
+def _mbarrier_wait(run: LockstepGroup, op: ir.MbarrierWait) -> Iterable[Wait]:
     if op.parity not in (0, 1):
         raise run.malformed(f"a parity is 0 or 1, not {op.parity}")
-    barriers = run.cluster.barriers
-    waiting = [(barriers.find(threads, address), threads) for address, threads in _mbarriers(run, op.address)]
-
-    def wait() -> str | None:
-        waiting[:] = [each for each in waiting if not barriers.try_wait(*each, op.parity)]
-        return f"phase {waiting[0][0].phase} of {waiting[0][0].current}" if waiting else None
-
-    return wait
+    return run.cluster.mbarriers.wait(run.active, _shared(run, op.address, 8), np.full(len(run.active), op.parity))

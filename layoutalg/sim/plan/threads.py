@@ -14,14 +14,13 @@ from layoutalg.ir.instructions import Address, FarAddress, SharedMatrix
 from layoutalg.ir.program import Buffer, Program
 from layoutalg.sim.machine.cluster import Cluster
 from layoutalg.sim.machine.matrices import SharedOperand
-from layoutalg.sim.machine.memory import Memory, Region, locate
+from layoutalg.sim.machine.memory import ByteMemory, Region, locate
 from layoutalg.sim.machine.pages import Pages
 from layoutalg.sim.machine.tmem import Tmem, TmemOperand
 from layoutalg.sim.machine.tmem_order import COLUMNS
 from layoutalg.sim.machine.values import Array, Bits, join, split
 from layoutalg.sim.machine.warps import BytePicker
 
-WARPGROUP = 128
 UNLOCATED = -1
 _NO_VALUE = (KeyError, IndexError, ArithmeticError, AttributeError, TypeError, RecursionError)
 MOST_GLOBAL_BYTES = 1 << 40
@@ -29,7 +28,7 @@ MOST_GLOBAL_BYTES = 1 << 40
 
 def values_at_rest(program: Program, indices: Iterable[Index]) -> list[Array]:
     """Each expression's value in each thread, with all run-time starts at 0."""
-    cta, thread = np.divmod(np.arange(WARPGROUP * program.cta_group), WARPGROUP)
+    cta, thread = np.divmod(np.arange(program.threads * program.cta_group), program.threads)
     variables, done = {**dict.fromkeys(program.variables, 0), "thread": thread, "cta": cta}, dict[Index, Any]()
     try:
         with np.errstate(divide="raise", over="ignore"):
@@ -52,8 +51,8 @@ class Buffers:
         self.pages = pages
         self.declared: dict[str, Buffer] = {}
         self.regions: dict[str, Region] = {}
-        self.memories: dict[str, list[Memory]] = {}
-        self.allocation = np.full(WARPGROUP * program.cta_group, UNLOCATED if program.standalone else 0)
+        self.memories: dict[str, list[ByteMemory]] = {}
+        self.allocation = np.full(program.threads * program.cta_group, UNLOCATED if program.standalone else 0)
         for buffer in program.buffers:
             self._check(buffer)
             self.declared[buffer.name] = buffer
@@ -65,12 +64,12 @@ class Buffers:
             elif buffer.space != "tmem":
                 copies = devices if buffer.space == "multimem" else 1
                 size = pages[buffer.name].size if buffer.name in pages else buffer.size
-                self.memories[buffer.name] = [Memory(region.name, size, "global") for _ in range(copies)]
+                self.memories[buffer.name] = [ByteMemory(region.name, size, "global") for _ in range(copies)]
                 for memory in self.memories[buffer.name]:
                     memory.pages = pages.get(buffer.name)
             elif not program.standalone:
                 for cta in range(program.cta_group):
-                    cluster.tmem.usable[cta] |= (1 << buffer.size) - 1 << (buffer.offset & 0xFFFF)
+                    cluster.tmem.usable[cta] |= ((1 << buffer.size) - 1) << (buffer.offset & 0xFFFF)
 
     def _check(self, buffer: Buffer) -> None:
         start, most = buffer.offset, MOST_GLOBAL_BYTES
@@ -84,8 +83,8 @@ class Buffers:
             raise MALFORMED_PROGRAM.error(f"{buffer} does not start on a multiple of its alignment")
 
 
-class Threads:
-    """Some threads of a run. While an instruction runs, `active` holds those whose `when` is true."""
+class LockstepGroup:
+    """Threads that never part: all of a run, or one warp. `active` holds those whose `when` is true."""
 
     def __init__(self, cluster: Cluster, buffers: Buffers, threads: Array, variables: Mapping[str, int]) -> None:
         self.cluster = cluster
@@ -94,7 +93,8 @@ class Threads:
         self.threads = self.active = threads
         self.registers: dict[int, Bits] = {}
         self.pickers: dict[tuple[Index, Index], BytePicker] = {}
-        self._variables = {**variables, "thread": threads % WARPGROUP, "cta": threads // WARPGROUP}
+        cta, thread = np.divmod(threads, self.machine.cta_threads)
+        self._variables = {**variables, "thread": thread, "cta": cta}
         self._evaluated: dict[Index, Any] = {}
         self._chosen: dict[Index, Array | None] = {1: None}
         self._rows: Array | None = None  # of the active threads, unless all are
@@ -102,8 +102,7 @@ class Threads:
 
     @property
     def tmem(self) -> Tmem:
-        self.machine.require("tcgen05", self.active[0])
-        return self.cluster.tmem
+        return self.cluster.tmem_for(self.active[0])
 
     def malformed(self, message: str) -> LayoutError:
         return MALFORMED_PROGRAM.error(f"{self.machine.describe(self.machine.site)}: {message}")
@@ -139,7 +138,7 @@ class Threads:
 
     def read(self, register: int) -> Bits:
         if register in self._loading:
-            self.machine.land("ld", int(self.threads[0]))
+            self.machine.complete("ld", int(self.threads[0]))
         bits = self.registers.get(register)
         if bits is None:
             raise self.malformed(f"register {register} is read before it is written")
@@ -156,7 +155,7 @@ class Threads:
         self._set(registers, split(self._widened(words, self._rows)))
 
     def write_later(self, registers: Sequence[int]) -> Callable[[Bits], None]:
-        """Takes the result of an asynchronous load, which reading any of `registers` forces to land."""
+        """Takes the result of an asynchronous load, which reading any of `registers` forces to complete."""
         rows = self._rows
         self._loading.update(registers)
 
@@ -204,14 +203,14 @@ class Threads:
 
     def locate(
         self, address: Address, size: int, spaces: Sequence[str], lanes: Array | slice = slice(None)
-    ) -> tuple[list[Memory], Array]:
+    ) -> tuple[list[ByteMemory], Array]:
         """The memories behind an address, and where in them the active threads' accesses start."""
         name, threads = self._buffer(address, spaces).name, self.active[lanes]
         starts = locate(self.machine, self.buffers.regions[name], threads, self._offsets(address)[lanes], size)
         if name in self.buffers.pages:
             starts = self.buffers.pages[name].packed(starts)
         if address.space == "shared" and self.machine.ctas > 1:
-            starts = starts + threads // WARPGROUP * self.cluster.shared.stride
+            starts = starts + threads // self.machine.cta_threads * self.cluster.shared.stride
         return self.buffers.memories[name], starts
 
     def allocation(self) -> Array:

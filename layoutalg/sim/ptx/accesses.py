@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION, OUT_OF_BOUNDS
 from layoutalg.sim.machine import memory, reductions, warps
-from layoutalg.sim.machine.clocks import PLAIN
-from layoutalg.sim.machine.values import Array, Bits, bitwise, computed, join, mix, split, viewed
+from layoutalg.sim.machine.values import Bits, computed, join, mix, split, viewed
 from layoutalg.sim.ptx.decoding import BITS, FLOATS, INTEGERS, ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.operands import Address, Operand
 from layoutalg.sim.ptx.spaces import RANK_BITS, WINDOW_BITS, WINDOWS, Place
@@ -52,6 +49,10 @@ class _Access(NamedTuple):
     def strong(self) -> bool:
         return self.ordering not in ("", "weak")
 
+    @property
+    def releases(self) -> bool:
+        return self.ordering in ("release", "acq_rel")
+
     def places(self, op: Decoder, operand: Operand) -> Callable[[Run], list[Place]]:
         locate, space = op.address(operand, self.space), self.space
         base = op.statement.scope.find(operand.base.text) if isinstance(operand, Address) and operand.base else None
@@ -87,47 +88,27 @@ def _rows(data: Bits, place: Place) -> Bits:
     return data if isinstance(place.rows, slice) else data.moved(lambda array: array[place.rows])
 
 
-def _publish(run: Run, place: Place, ordering: str) -> None:
-    """A strong write leaves at its address what its thread knows: all of it, or what a fence has covered."""
-    releases = ordering in ("release", "acq_rel")
-    if not (releases or run.fenced):
-        return
-    clocks, published = run.machine.clocks, place.memories[0].published
-    for start in np.unique(place.starts).tolist():
-        known = clocks.release(run.active[place.rows][place.starts == start], relaxed=not releases)
-        published[start] = clocks.base, np.maximum(known, _published(run, place.memories[0], start))
-
-
-def _published(run: Run, source: memory.Memory, start: int) -> Array | int:
-    base, known = source.published.get(start, (run.machine.clocks.base, 0))
-    if base == run.machine.clocks.base:
-        return known
-    earlier = np.zeros_like(known)  # one column stands for all earlier clusters
-    earlier[PLAIN, -1] = np.max(known)
-    return earlier
-
-
-def _observe(run: Run, place: Place) -> None:
-    for start in place.memories[0].published.keys() & set(place.starts.tolist()):
-        known = np.asarray(_published(run, place.memories[0], start))
-        run.machine.clocks.acquire(run.active[place.rows][place.starts == start], known)
-
-
-def _load(op: Decoder) -> Step:
-    access, (target, address) = _Access.of(op), op.operands(2)
+def _loading(op: Decoder, access: _Access, load: Callable[[Run, Place], Bits]) -> Step:
+    target, address = op.operands(2)
     find, write = access.places(op, address), access.writer(op, target)
-
-    def load(run: Run, place: Place) -> Bits:
-        if access.strong:
-            _observe(run, place)
-        sort: memory.Sort = "poll" if access.strong else "read"
-        return memory.load(run.machine, place.memories[0], run.active[place.rows], place.starts, access.size, sort)
 
     def step(run: Run) -> None:
         places = find(run)
         write(run, places, [load(run, place) for place in places])
 
     return step
+
+
+def _load(op: Decoder) -> Step:
+    access = _Access.of(op)
+
+    def load(run: Run, place: Place) -> Bits:
+        source, threads = place.memories[0], run.active[place.rows]
+        if access.strong:
+            memory.observe(run.machine, source, threads, place.starts)
+        return memory.load(run.machine, source, threads, place.starts, access.size, "poll" if access.strong else "read")
+
+    return _loading(op, access, load)
 
 
 def _store(op: Decoder) -> Step:
@@ -139,15 +120,13 @@ def _store(op: Decoder) -> Step:
     def step(run: Run) -> None:
         data = read(run)
         if access.space == "multimem":
-            if access.size not in (4, 8, 16):
-                raise run.machine.error(ILLEGAL_INSTRUCTION, run.active[0], f"it cannot store {access.size} bytes")
-            run.machine.forms.add("multimem.st")
+            memory.check_multimem_store(run.machine, run.active[0], access.size)
         for place in find(run):
+            threads, rows = run.active[place.rows], _rows(data, place)
             for target in place.memories:
-                sort: memory.Sort = "atomic" if is_flag else "write"
-                memory.store(run.machine, target, run.active[place.rows], place.starts, _rows(data, place), sort)
+                memory.store(run.machine, target, threads, place.starts, rows, "atomic" if is_flag else "write")
             if is_flag:
-                _publish(run, place, access.ordering)
+                memory.publish(run.machine, place.memories[0], threads, place.starts, access.releases)
 
     return step
 
@@ -169,13 +148,13 @@ def _reduce(op: Decoder) -> Step:
             space = "multimem" if access.space == "multimem" else place.memories[0].space
             reductions.check_reduction(run.machine, threads[0], space, operation, access.dtype, access.size)
             if returns:
-                _observe(run, place)
+                memory.observe(run.machine, place.memories[0], threads, place.starts)
             comparand = None if expected is None else expected[place.rows]
             olds += [
                 reductions.reduce(run.machine, target, threads, place.starts, rows, operation, access.dtype, comparand)
                 for target in place.memories
             ]
-            _publish(run, place, access.ordering)
+            memory.publish(run.machine, place.memories[0], threads, place.starts, access.releases)
         if write:
             write(run, places, olds)
 
@@ -184,24 +163,14 @@ def _reduce(op: Decoder) -> Step:
 
 def _load_reduce(op: Decoder) -> Step:
     operation, wide = op.need("add", "min", "max", *reductions.BITWISE), op.maybe("acc::f32")
-    access, (target, address) = _Access.of(op), op.operands(2)
-    find, write = access.places(op, address), access.writer(op, target)
-    element = reductions.element_type(access.dtype)
+    access = _Access.of(op)
 
     def load(run: Run, place: Place) -> Bits:
         threads = run.active[place.rows]
         copies = [memory.load(run.machine, each, threads, place.starts, access.size) for each in place.memories]
-        if operation in reductions.BITWISE:
-            return functools.reduce(functools.partial(bitwise, operation), copies)
-        numbers = [copy.values.view(element).astype(np.float32 if wide else element) for copy in copies]
-        total = functools.reduce(functools.partial(reductions.combine, operation), numbers)
-        return computed(total.astype(element).view(np.uint8), *copies)
+        return reductions.across_devices(copies, operation, access.dtype, in_float32=bool(wide))
 
-    def step(run: Run) -> None:
-        places = find(run)
-        write(run, places, [load(run, place) for place in places])
-
-    return step
+    return _loading(op, access, load)
 
 
 def _matrices(op: Decoder) -> Step:
@@ -219,16 +188,14 @@ def _matrices(op: Decoder) -> Step:
 
     def step(run: Run) -> None:
         everyone = run.active
-        givers = run.active = everyone[warps.address_lanes(run.machine, everyone, op.name, form, count)]
-        place, *others = run.spaces.places(space, givers, locate(run), warps.ROW_BYTES)
+        addressing = run.active = everyone[warps.address_lanes(run.machine, everyone, op.name, form, count)]
+        starts = run.spaces.in_shared(space, addressing, locate(run), warps.ROW_BYTES)
         run.active, shared = everyone, run.cluster.shared
-        if others or place.memories[0] is not shared:
-            raise run.machine.error(OUT_OF_BOUNDS, givers[0], "a matrix must lie in shared memory")
         if not loads:
             rows = warps.registers_to_rows(join([read(run) for read in readers]), form)
-            memory.store(run.machine, shared, givers, place.starts, rows)
+            memory.store(run.machine, shared, addressing, starts, rows)
             return
-        rows = memory.load(run.machine, shared, givers, place.starts, warps.ROW_BYTES)
+        rows = memory.load(run.machine, shared, addressing, starts, warps.ROW_BYTES)
         words = warps.rows_to_registers(warps.unpack_narrow(rows, narrow) if narrow else rows, form, count)
         for write, column in zip(writers, split(words), strict=True):
             write(run, column)
@@ -245,7 +212,7 @@ def _convert_address(op: Decoder) -> Step:
 def _map_address(op: Decoder) -> Step:
     op.maybe("shared::cluster")
     dtype = op.need("u32", "u64")
-    kept = (1 << width(dtype)) - 1 ^ 0xFF << RANK_BITS
+    kept = ((1 << width(dtype)) - 1) ^ (0xFF << RANK_BITS)  # all but the rank
     return op.computing(
         dtype, (dtype, "u32"), lambda a, rank: computed(a.values & kept | rank.values << RANK_BITS, a, rank)
     )

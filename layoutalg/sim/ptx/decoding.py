@@ -10,11 +10,12 @@ import numpy as np
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX, UNSUPPORTED
+from layoutalg.sim.machine.scheduler import Wait
 from layoutalg.sim.machine.values import Array, Bits
 from layoutalg.sim.ptx.geometry import SPECIAL_REGISTERS
 from layoutalg.sim.ptx.operands import Address, Name, Operand, Real, constant_bits, parse_operands
 from layoutalg.sim.ptx.spaces import RANK_BITS, WINDOW_BITS, WINDOWS
-from layoutalg.sim.ptx.state import UNSIGNED, Run, Wait
+from layoutalg.sim.ptx.state import UNSIGNED, Run
 from layoutalg.sim.ptx.syntax import Register, Statement, Variable, width_of
 
 Reader: TypeAlias = Callable[[Run], Bits]

@@ -75,10 +75,11 @@ class Geometry(NamedTuple):
     @property
     def cta_threads(self) -> int:
         """In whole warps. The lanes that pad the last one count as having exited."""
-        return -(-math.prod(self.block) // WARP) * WARP
+        return math.ceil(math.prod(self.block) / WARP) * WARP
 
-    def padding(self) -> Array:
-        return np.arange(self.ctas * self.cta_threads) % self.cta_threads >= math.prod(self.block)
+    def threads(self) -> Array:
+        """Those of a cluster that run: all but the padding."""
+        return np.flatnonzero(np.arange(self.ctas * self.cta_threads) % self.cta_threads < math.prod(self.block))
 
     def clusters(self, dynamic_bytes: int) -> Iterator[dict[str, Array]]:
         """For each cluster, the special registers of its threads."""
@@ -88,18 +89,12 @@ class Geometry(NamedTuple):
         below, up_to = (1 << lanes) - 1, (2 << lanes) - 1
         scalars = dict(zip(_SCALARS, (lanes, threads // WARP, ranks, self.ctas, dynamic_bytes), strict=True))
         masks = {"eq": 1 << lanes, "lt": below, "le": up_to, "gt": ~up_to, "ge": ~below}
+        values: dict[str, Any] = {f"%{name}": value for name, value in scalars.items()} | {"WARP_SZ": WARP}
+        values |= {f"%lanemask_{relation}": mask & 0xFFFFFFFF for relation, mask in masks.items()}
         for z, y, x in itertools.product(*map(range, reversed(counts))):
             block = [at * size + part for at, size, part in zip((x, y, z), self.cluster, within, strict=True)]
             place = np.unravel_index(threads % math.prod(self.block), self.block, order="F")
             vectors: Any = (place, self.block, block, self.grid, (x, y, z), counts, within, self.cluster)
-            values = {
-                **{
-                    f"%{name}.{axis}": v[i]
-                    for name, v in zip(_VECTORS, vectors, strict=True)
-                    for i, axis in enumerate("xyz")
-                },
-                **{f"%{name}": value for name, value in scalars.items()},
-                **{f"%lanemask_{relation}": mask & 0xFFFFFFFF for relation, mask in masks.items()},
-                "WARP_SZ": WARP,
-            }
+            for name, vector in zip(_VECTORS, vectors, strict=True):
+                values |= {f"%{name}.{axis}": value for axis, value in zip("xyz", vector, strict=True)}
             yield {name: np.broadcast_to(value, ranks.shape) for name, value in values.items()}

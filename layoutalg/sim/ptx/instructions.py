@@ -1,8 +1,12 @@
-"""Which builder decodes an opcode; and control flow."""
+"""Which builder decodes an opcode; control flow; and the running of decoded instructions for the scheduler."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from layoutalg.diagnostics.rules.hazards import OUT_OF_BOUNDS, TRAP, UNSUPPORTED
+from layoutalg.sim.machine.scheduler import Branch, Wait
+from layoutalg.sim.machine.state import grouped
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
@@ -45,7 +49,7 @@ def _switch(op: Decoder) -> Step:
         if choices.max() >= len(targets):
             message = f"it takes branch {choices.max()} of {len(targets)}"
             raise run.machine.error(OUT_OF_BOUNDS, run.active[choices.argmax()], message)
-        return [(targets[choice], run.active[choices == choice]) for choice in sorted(set(choices.tolist()))]
+        return [(targets[choice], run.active[rows]) for (choice,), rows in grouped(choices)]
 
     op.jump = jump
     return _nothing
@@ -106,3 +110,21 @@ def decode(statement: Statement) -> Instruction:
         build = _BUILDERS[name]
     decoder = Decoder(statement, name)
     return decoder.finish(build(decoder))
+
+
+class PtxFrontEnd:
+    def __init__(self, instructions: Sequence[Instruction], run: Run) -> None:
+        self._instructions, self._run = instructions, run
+
+    def execute(self, site: int, threads: Array) -> Iterable[Wait] | Branch | None:
+        run, (step, guard, _, jump) = self._run, self._instructions[site]
+        run.active = threads
+        if guard:
+            run.active = threads[run.known(guard(run), "a predicate")]
+            if not len(run.active):
+                return None
+        return Branch(run.active, jump(run)) if jump else step(run)
+
+    def partners(self, site: int, threads: Array) -> Array | None:
+        self._run.active, members = threads, self._instructions[site].members
+        return members(self._run).values if members else None

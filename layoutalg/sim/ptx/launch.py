@@ -12,11 +12,11 @@ import numpy as np
 from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.sim.machine.scheduler import Scheduler
 from layoutalg.sim.machine.state import Machine, Options
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.geometry import Geometry
-from layoutalg.sim.ptx.instructions import decode
-from layoutalg.sim.ptx.scheduler import Scheduler
+from layoutalg.sim.ptx.instructions import PtxFrontEnd, decode
 from layoutalg.sim.ptx.spaces import AddressMap, Spaces, filled
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Entry, Variable, parse
@@ -64,17 +64,18 @@ def run_ptx(
     entry = _entry(ptx, kernel)
     instructions = [decode(statement) for statement in entry.statements]
     geometry = Geometry.of(entry, threads, grid, cluster)
-    layout = AddressMap(entry, None if shared_bytes is None else integer(shared_bytes, "shared_bytes", 0))
-    results = _bind(entry, arrays, layout)
+    address_map = AddressMap(entry, None if shared_bytes is None else integer(shared_bytes, "shared_bytes", 0))
+    results = _bind(entry, arrays, address_map)
     chance = None if schedule is None else random.Random(integer(schedule, "schedule"))
     options = Options(entry.target, flag(strict, "strict"), hazards=True, late=chance is not None)
     limit, now = integer(max_steps, "max_steps", 1), 0
-    for number, specials in enumerate(geometry.clusters(layout.dynamic_bytes)):
+    for number, specials in enumerate(geometry.clusters(address_map.dynamic_bytes)):
         base = number * geometry.ctas * geometry.cta_threads
         machine = Machine(options, geometry.ctas, geometry.cta_threads, lambda at: str(entry.statements[at]), base, now)
-        run = Run(Spaces(machine, layout), specials, geometry.padding())
+        run = Run(Spaces(machine, address_map), specials)
         with np.errstate(all="ignore"):
-            Scheduler(run, instructions, limit, chance).execute()
+            front = PtxFrontEnd(instructions, run)
+            Scheduler(machine, front, range(len(instructions)), chance, limit).run(geometry.threads())
             run.cluster.finish()
         now = machine.clocks.now
     return [np.stack(result) if isinstance(result, list) else result for result in results]
@@ -92,7 +93,7 @@ def _entry(ptx: str, name: str | None) -> Entry:
     return chosen[0]
 
 
-def _bind(entry: Entry, arguments: Sequence[Any], layout: AddressMap) -> list[Any]:
+def _bind(entry: Entry, arguments: Sequence[Any], address_map: AddressMap) -> list[Any]:
     """Fills in the parameters. Returns a live view of each array, or for a Multimem a list of them."""
     if not isinstance(arguments, list | tuple) or len(arguments) != len(entry.params):
         given = len(arguments) if isinstance(arguments, list | tuple) else type(arguments).__name__
@@ -106,12 +107,12 @@ def _bind(entry: Entry, arguments: Sequence[Any], layout: AddressMap) -> list[An
         else:
             arrays = [_array(buffer, name) for buffer in (argument.buffers if multimem else [argument])]
             memories = [filled(name, array.reshape(-1).view(np.uint8)) for array in arrays]
-            data = layout.add(memories, multimem).to_bytes(8, "little")
+            data = address_map.add(memories, multimem).to_bytes(8, "little")
             views = [memory.data[: memory.size].view(arrays[0].dtype).reshape(arrays[0].shape) for memory in memories]
             results.append(views if multimem else views[0])
         if len(data) != param.size:
             raise BAD_ARGUMENT.error(f"{name} has {len(data)} bytes, and the parameter {param.name} has {param.size}")
-        layout.params.data[layout.addresses[param] :][: len(data)] = np.frombuffer(data, np.uint8)
+        address_map.params.data[address_map.addresses[param] :][: len(data)] = np.frombuffer(data, np.uint8)
     return results
 
 
@@ -120,21 +121,20 @@ def _by_value(value: int | float | np.generic, param: Variable, name: str) -> by
         return value.tobytes()
     if isinstance(value, float) or param.dtype in ("f32", "f64"):
         return np.array(value, np.float64 if param.size == 8 else np.float32).tobytes()
-    if not -(1 << 8 * param.size) <= 2 * value < 2 << 8 * param.size:
+    modulus = 1 << 8 * param.size
+    if not -modulus // 2 <= value < modulus:  # as a signed or an unsigned number
         raise BAD_ARGUMENT.error(f"{name}, {value}, does not fit in the {param.size} bytes of {param.name}")
-    return (value % (1 << 8 * param.size)).to_bytes(param.size, "little")
+    return (value % modulus).to_bytes(param.size, "little")
 
 
 def _array(given: Any, name: str) -> Array:
     if not hasattr(given, "dtype") or not hasattr(given, "shape") or np.asarray(given).dtype.kind in "OUSmM":
-        raise BAD_ARGUMENT.error(
-            f"{name} must be an array of numbers, a number or a Multimem, not {type(given).__name__}"
-        )
+        kind = type(given).__name__
+        raise BAD_ARGUMENT.error(f"{name} must be an array of numbers, a number or a Multimem, not {kind}")
     array: Array = np.asarray(given, order="C")
     if array.dtype.type.__module__ == "ml_dtypes":
         info = ml_dtypes.iinfo if "int" in array.dtype.name else ml_dtypes.finfo
         if info(array.dtype).bits < 8:
-            raise BAD_ARGUMENT.error(
-                f"{name} holds {array.dtype}, which NumPy does not pack; pass GmemTile.pack's bytes"
-            )
+            message = f"{name} holds {array.dtype}, which NumPy does not pack; pass GmemTile.pack's bytes"
+            raise BAD_ARGUMENT.error(message)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

@@ -14,8 +14,8 @@ import numpy as np
 from layoutalg.diagnostics.rules import hazards
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.sim.machine.cluster import MOST_SHARED_BYTES, Cluster
-from layoutalg.sim.machine.memory import Memory, Region, locate
-from layoutalg.sim.machine.state import Machine
+from layoutalg.sim.machine.memory import ByteMemory, Region, locate
+from layoutalg.sim.machine.state import Machine, grouped
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.operands import constant_bits, constant_of
 from layoutalg.sim.ptx.syntax import Entry, Variable, width_of
@@ -30,13 +30,13 @@ MOST_LOCAL_BYTES = 512 << 10
 class Place(NamedTuple):
     """`rows` of an instruction's threads access `starts` of each of `memories`."""
 
-    memories: list[Memory]
+    memories: list[ByteMemory]
     rows: Array | slice
     starts: Array
 
 
-def filled(name: str, data: Array, writable: bool = True) -> Memory:
-    memory = Memory(name, len(data), "global" if writable else "local")
+def filled(name: str, data: Array, writable: bool = True) -> ByteMemory:
+    memory = ByteMemory(name, len(data), "global" if writable else "local")
     memory.data[: len(data)], memory.defined[: len(data)] = data, 0xFF
     return memory
 
@@ -46,7 +46,7 @@ class AddressMap:
 
     def __init__(self, entry: Entry, dynamic_bytes: int | None) -> None:
         self.addresses: dict[Variable, int] = {}
-        self.buffers: list[list[Memory]] = []
+        self.buffers: list[list[ByteMemory]] = []
         self.multimem: dict[int, bool] = {}  # by window; for a plain array, its first use decides
         self.kernel_params = frozenset(entry.params)
         self.params = filled("the parameters", np.zeros(self._pack(entry.params), np.uint8), writable=False)
@@ -68,11 +68,11 @@ class AddressMap:
     def _pack(self, variables: Sequence[Variable]) -> int:
         end = 0
         for variable in variables:
-            self.addresses[variable] = end + -end % variable.alignment
+            self.addresses[variable] = end + (-end % variable.alignment)  # rounded up
             end = self.addresses[variable] + variable.size
         return end
 
-    def add(self, copies: list[Memory], multimem: bool = False) -> int:
+    def add(self, copies: list[ByteMemory], multimem: bool = False) -> int:
         """Maps a global buffer, and returns its address."""
         window = _FIRST_BUFFER + len(self.buffers)
         self.buffers.append(copies)
@@ -99,18 +99,25 @@ class Spaces:
         self.machine, self.layout = machine, layout
         self.cluster = Cluster(machine, layout.shared_bytes)
         self.cluster.shared.regions += [Region(v.name, layout.addresses[v], v.size) for v in layout.shared]
-        self._local = Memory("local memory", layout.local_bytes, "local", machine.ctas * machine.cta_threads)
+        self._local = ByteMemory("local memory", layout.local_bytes, "local", machine.ctas * machine.cta_threads)
 
     def places(self, space: str, threads: Array, addresses: Array, size: int) -> Iterator[Place]:
         """`space` is a state space of PTX, "multimem", or "" for generic addresses."""
         if space.partition("::")[0] in WINDOWS:
             yield self._within(space, threads, addresses, size, slice(None))
             return
+        # The nearest window, so that an address just before a buffer is reported as outside that buffer.
         windows = (addresses + (1 << WINDOW_BITS - 1)) >> WINDOW_BITS
-        distinct = [int(windows[0])] if (windows == windows[0]).all() else np.unique(windows).tolist()
-        for window in distinct:
-            rows = slice(None) if len(distinct) == 1 else np.flatnonzero(windows == window)
+        for (window,), some in grouped(windows):
+            rows = some if len(some) < len(threads) else slice(None)
             yield self._through(space, window, threads[rows], addresses[rows] - (window << WINDOW_BITS), size, rows)
+
+    def in_shared(self, space: str, threads: Array, addresses: Array, size: int) -> Array:
+        """For an instruction that can reach only shared memory: each thread's place in the cluster's."""
+        place, *others = self.places(space, threads, addresses, size)
+        if others or place.memories[0] is not self.cluster.shared:
+            raise self.machine.error(hazards.OUT_OF_BOUNDS, threads[0], "its address must lie in shared memory")
+        return place.starts
 
     def _through(
         self, space: str, window: int, threads: Array, offsets: Array, size: int, rows: Array | slice

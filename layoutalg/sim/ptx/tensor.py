@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import numpy as np
-
-from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, ILLEGAL_INSTRUCTION
+from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION
 from layoutalg.sim.machine import mma, reductions, tmem_copy
-from layoutalg.sim.machine.clocks import WARP
 from layoutalg.sim.machine.matrices import SharedOperand
-from layoutalg.sim.machine.tmem import TmemOperand, Transfer
-from layoutalg.sim.machine.values import Bits, join, split
+from layoutalg.sim.machine.tmem import TmemAccess, TmemOperand
+from layoutalg.sim.machine.values import join, split
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Address, Name, Operand
-from layoutalg.sim.ptx.state import Run, Wait
-from layoutalg.sim.ptx.synchronisation import shared_addresses
+from layoutalg.sim.ptx.state import Run
+from layoutalg.sim.ptx.synchronisation import deciding, shared_addresses
 
 _SHAPES = ("32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2")
 _NUMS = tuple(f"x{1 << power}" for power in range(8))
@@ -26,8 +23,8 @@ def _cta_group(op: Decoder) -> int:
 
 
 def _numbers(op: Decoder, operand: Operand, dtype: str, use: str) -> Callable[[Run], list[int]]:
-    read = op.source(operand, dtype)
-    return lambda run: list(run.known(read(run), use).tolist())
+    read = deciding(op, operand, dtype, use)
+    return lambda run: list(read(run).tolist())
 
 
 def _tmem_operands(op: Decoder, operand: Operand) -> Callable[[Run], list[TmemOperand]]:
@@ -40,83 +37,56 @@ def _shared_operands(op: Decoder, operand: Operand) -> Callable[[Run], list[Shar
     return lambda run: list(map(SharedOperand, descriptors(run)))
 
 
-def _common(op: Decoder, operand: Operand, what: str) -> Callable[[Run], list[int]]:
-    read = op.source(operand, "b32")
-    return lambda run: run.machine.common_to_warps(run.active, run.known(read(run), what), what)
-
-
 def _allocate(op: Decoder) -> Step:
     op.aligned()
     op.need("b32")
     cta_group, (slot, columns) = _cta_group(op), op.operands(2)
-    find, sizes = shared_addresses(op, slot, 4), _common(op, columns, "the number of columns")
-
-    def waiting(run: Run, first: int, slot: int, size: int) -> Wait:
-        def awaited() -> str | None:
-            return None if run.cluster.allocate(first, slot, size, cta_group) else f"{size} free columns of TMEM"
-
-        return Wait(first + np.arange(WARP), awaited)
-
-    def step(run: Run) -> Iterator[Wait]:
-        run.machine.require("tcgen05", run.active[0])
-        firsts = run.machine.whole_warps(run.active)
-        slots = run.machine.common_to_warps(run.active, find(run), "the slot's address")
-        return (waiting(run, *warp) for warp in zip(firsts, slots, sizes(run), strict=True))
-
-    return step
+    find, sizes = shared_addresses(op, slot, 4), deciding(op, columns, "b32", "the number of columns")
+    return lambda run: run.cluster.allocator_for(run.active[0]).allocate(run.active, find(run), sizes(run), cta_group)
 
 
 def _free(op: Decoder) -> Step:
     op.aligned()
     op.need("b32")
     cta_group, (address, columns) = _cta_group(op), op.operands(2)
-    addresses, sizes = _common(op, address, "the address"), _common(op, columns, "the number of columns")
-
-    def step(run: Run) -> None:
-        for warp in zip(run.machine.whole_warps(run.active), addresses(run), sizes(run), strict=True):
-            run.tmem.free(*warp, cta_group)
-
-    return step
+    starts, sizes = deciding(op, address, "b32", "the address"), deciding(op, columns, "b32", "the number of columns")
+    return lambda run: run.cluster.allocator_for(run.active[0]).free(run.active, starts(run), sizes(run), cta_group)
 
 
 def _relinquish(op: Decoder) -> Step:
     op.aligned()
     op.operands(0)
     cta_group = _cta_group(op)
-
-    def step(run: Run) -> None:
-        for first in run.machine.whole_warps(run.active):
-            run.tmem.relinquish(first, cta_group)
-
-    return step
+    return lambda run: run.cluster.allocator_for(run.active[0]).relinquish(run.active, cta_group)
 
 
-def _transfer(op: Decoder, packing: str, half_offset: list[Operand]) -> Transfer:
+def _access(op: Decoder, packing: str, half_offset: list[Operand]) -> TmemAccess:
     op.aligned()
     half = op.immediate(half_offset[0]) if half_offset else None
-    return Transfer(op.need(*_SHAPES), int(op.need(*_NUMS)[1:]), bool(op.maybe(packing)), half)
+    return TmemAccess(op.need(*_SHAPES), int(op.need(*_NUMS)[1:]), bool(op.maybe(packing)), half)
 
 
-def _check_registers(run: Run, transfer: Transfer, count: int) -> None:
-    wanted = run.tmem.registers_of(int(run.active[0]), transfer)
+def _check_registers(run: Run, access: TmemAccess, count: int) -> None:
+    wanted = run.tmem.registers_of(int(run.active[0]), access)
     if count != wanted:
         raise run.machine.error(ILLEGAL_INSTRUCTION, run.active[0], f"it moves {wanted} registers, not {count}")
 
 
-def _row_reduction(op: Decoder, transfer: Transfer) -> Callable[[list[Bits]], Bits]:
+def _reducing(op: Decoder, access: TmemAccess) -> TmemAccess:
     operation, dtype = op.need("min", "max"), op.need("f32", "u32", "s32")
     absolute, propagate = (bool(dtype == "f32" and op.maybe(name)) for name in ("abs", "NaN"))
-    if transfer.shape not in ("32x32b", "16x32bx2") or transfer.num < 2 or transfer.packed:
-        raise ILLEGAL_INSTRUCTION.error(f"{op.statement}: there is no ld.red.{transfer.shape}.x{transfer.num}")
-    return lambda columns: reductions.row_extreme(columns, operation, dtype, absolute, propagate)
+    if not access.can_reduce:
+        raise ILLEGAL_INSTRUCTION.error(f"{op.statement}: there is no ld.red.{access.shape}.x{access.num}")
+    return access._replace(reduction=reductions.RegisterReduction(operation, dtype, absolute, propagate))
 
 
 def _load(op: Decoder) -> Step:
     reduces = bool(op.maybe("red"))
     operands = op.operands(2 + reduces, 3 + reduces)
-    transfer = _transfer(op, "pack::16b", operands[2 + reduces :])
-    reduce = _row_reduction(op, transfer) if reduces else None
-    if not reduces:
+    access = _access(op, "pack::16b", operands[2 + reduces :])
+    if reduces:
+        access = _reducing(op, access)
+    else:
         op.need("b32")
     items = [*op.items(operands[0]), *operands[1 : 1 + reduces]]
     writers, locate = [op.result(item, "b32") for item in items], op.address(operands[1 + reduces], "tmem")
@@ -124,19 +94,8 @@ def _load(op: Decoder) -> Step:
 
     def step(run: Run) -> None:
         threads = run.active
-
-        def deliver(words: Bits) -> None:
-            columns, (active, loading) = split(words), (run.active, run.loading)
-            run.active, run.loading = threads, set()  # it may land while any instruction runs
-            for write, column in zip(writers, [*columns, reduce(columns)] if reduce else columns, strict=True):
-                write(run, column)
-            run.active, run.loading = active, loading
-
-        _check_registers(run, transfer, len(items) - reduces)
-        if reduces:
-            run.machine.require("tcgen05.ld.red", threads[0])
-            run.machine.forms.add("tcgen05.ld.red")
-        run.tmem.load(threads, locate(run), None, transfer, deliver)
+        _check_registers(run, access, len(items) - reduces)
+        run.tmem.load(threads, locate(run), None, access, lambda words: run.write_for(threads, writers, split(words)))
         if run.machine.late:
             run.loading.update(registers)
 
@@ -145,12 +104,12 @@ def _load(op: Decoder) -> Step:
 
 def _store(op: Decoder) -> Step:
     address, *half_offset, source = op.operands(2, 3)
-    transfer, dtype = _transfer(op, "unpack::16b", half_offset), op.need("b32")
+    access, dtype = _access(op, "unpack::16b", half_offset), op.need("b32")
     locate, readers = op.address(address, "tmem"), [op.source(item, dtype) for item in op.items(source)]
 
     def step(run: Run) -> None:
-        _check_registers(run, transfer, len(readers))
-        run.tmem.store(run.active, locate(run), None, transfer, join([read(run) for read in readers]))
+        _check_registers(run, access, len(readers))
+        run.tmem.store(run.active, locate(run), None, access, join([read(run) for read in readers]))
 
     return step
 
@@ -174,10 +133,11 @@ def _copy(op: Decoder) -> Step:
     decompress = f"b8x16.{op.need('b4x16_p64', 'b6x16_p32')}" if op.maybe("b8x16") else None
     target, source = op.operands(2)
     targets, sources = _tmem_operands(op, target), _shared_operands(op, source)
+    form = tmem_copy.CopyForm(shape, multicast, decompress, cta_group)
 
     def step(run: Run) -> None:
         for operands in zip(run.active.tolist(), targets(run), sources(run), strict=True):
-            tmem_copy.copy(run.tmem, run.cluster.shared, *operands, shape, multicast, decompress, cta_group)
+            tmem_copy.copy(run.cluster, *operands, form)
 
     return step
 
@@ -190,12 +150,8 @@ def _commit(op: Decoder) -> Step:
     find, masks = shared_addresses(op, address, 8), _numbers(op, mask[0] if mask else 0, "b16", "a mask of CTAs")
 
     def step(run: Run) -> None:
-        stride, ctas = run.cluster.shared.stride, run.machine.ctas
         for thread, start, ranks in zip(run.active.tolist(), find(run).tolist(), masks(run), strict=True):
-            if ranks >> ctas:
-                raise run.machine.error(BAD_BARRIER, thread, f"its mask {ranks:#x} names more than the {ctas} CTAs")
-            starts = [cta * stride + start % stride for cta in range(ctas) if ranks >> cta & 1] if mask else [start]
-            tmem_copy.commit(run.tmem, run.cluster.barriers, thread, starts, cta_group)
+            tmem_copy.commit(run.cluster, thread, start, cta_group, ranks if multicast else None)
 
     return step
 
@@ -237,7 +193,7 @@ def _multiply(op: Decoder) -> Step:
         for row, thread in enumerate(run.active.tolist()):
             disabled = sum(word[row] << 32 * position for position, word in enumerate(masks))
             fields = {name: column[row] for name, column in values.items()} | common
-            mma.multiply(run.tmem, run.cluster.shared, thread, mma.Mma(**fields, disabled=disabled))  # type: ignore[arg-type]
+            mma.multiply(run.cluster, thread, mma.Mma(**fields, disabled=disabled))  # type: ignore[arg-type]
 
     return step
 
