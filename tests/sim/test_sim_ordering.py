@@ -10,6 +10,8 @@ from effort import effort
 from layoutalg.diagnostics import LayoutError
 from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import CTA, THREAD, Lookup, binary
+from layoutalg.ir.program import MBARRIER as CALLERS_MBARRIER, Buffer, Program
+from layoutalg.sim import ProgramRun
 from sim_programs import (
     BUFFERS,
     FIRST,
@@ -176,6 +178,34 @@ def test_a_race_names_both_instructions_both_threads_and_the_address():
     assert code == "race"
     assert message.startswith("instruction 1 (ld.shared), thread 0: its read of byte 4 of shared memory")
     assert "the write by thread 1 in instruction 0 (st.shared)" in message
+
+
+@pytest.mark.parametrize("schedule", [None, 0])
+@pytest.mark.parametrize("cta_group", [1, 2])
+@pytest.mark.parametrize("warps", [1, 8])
+def test_a_barrier_orders_all_the_warps_that_the_program_has(warps, cta_group, schedule):
+    threads = 32 * warps
+    mirrored = shared(binary("*", binary("^", THREAD, threads - 1), 4))
+    exchange = (ir.Store((0,), shared(times(4)), 4), ir.Barrier(), ir.Load((1,), mirrored, 4))
+
+    def run_with(instructions):
+        run = ProgramRun(Program(instructions, BUFFERS[:1], cta_group=cta_group, warps=warps), schedule=schedule)
+        run.set_register(0, np.arange(threads * cta_group))
+        run.finish()
+        return run.register(1)[0].tolist()
+
+    assert run_with(exchange) == [thread ^ (threads - 1) for thread in range(threads * cta_group)]
+    assert refusal(run_with, without(exchange, 1))[0] == "race"
+
+
+@pytest.mark.parametrize("schedule", [None, 0])
+@pytest.mark.parametrize("cta_group", [1, 2])
+def test_the_callers_mbarrier_is_ready_for_one_arrival_in_each_cta(cta_group, schedule):
+    theirs = ir.Address("shared", CALLERS_MBARRIER, 0)
+    options = {"buffers": (Buffer(CALLERS_MBARRIER, "shared", 8, 8),), "cta_group": cta_group, "schedule": schedule}
+    commit = ir.Commit(theirs, cta_group, when=binary("&", FIRST, binary("==", CTA, 0)))
+    ran(commit, ir.MbarrierWait(theirs, 0), **options)
+    assert refusal(ran, ir.MbarrierWait(theirs, 0), **options)[0] == "deadlock"
 
 
 def test_equal_writes_do_not_race():

@@ -22,7 +22,8 @@ from layoutalg.sim.machine.values import TRACED_STORES, Array, Bits, Origins, is
 # "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
 Kind = Literal["read", "write", "atomic", "poll", "async"]
 
-_CONFLICTS: dict[Kind, dict[Kind, int]] = {  # later access -> earlier access -> the channel that must order them
+# later access -> earlier access -> the channel that must order them
+_CONFLICTS: dict[Kind, dict[Kind, int]] = {
     "read": {"write": PLAIN, "atomic": PLAIN},
     "write": {"read": PLAIN, "atomic": PLAIN, "poll": PLAIN, "async": ASYNC},
     "atomic": {"write": PLAIN, "read": PLAIN, "async": ASYNC},
@@ -156,19 +157,13 @@ def observe(machine: Machine, memory: ByteMemory, threads: Array, starts: Array)
 
 
 def record(
-    machine: Machine,
-    memory: ByteMemory,
-    kind: Kind,
-    threads: Array,
-    starts: Array,
-    size: int,
-    data: Bits | None = None,
+    machine: Machine, memory: ByteMemory, kind: Kind, threads: Array, at: Array, size: int, data: Bits | None = None
 ) -> None:
-    """Records an access, and reports it if it races with an earlier one."""
+    """Records an access to `size` bytes `at` each thread's address, and reports it if it races with an earlier one."""
     if not machine.hazards or memory.space == "local":
         return
     clocks = machine.clocks
-    access = Access(threads, starts, size, clocks.now, machine.site, clocks.base, clocks.settled, data)
+    access = Access(threads, at, size, clocks.now, machine.site, clocks.base, clocks.settled, data)
     for earlier_kind, channel in _CONFLICTS[kind].items():
         if earlier_kind in memory.histories:
             for conflict in memory.histories[earlier_kind].conflicts(access, clocks, channel):
@@ -224,6 +219,6 @@ def _report_race(
     elif earlier is access:
         missing = "their values differ"
     address = max(access.starts[ours[0]], earlier.starts[theirs[0]])
-    ours_text = f"its {_VERBS[kind]} of {memory.name_address(address)}"
-    theirs_text = f"{_VERBS[earlier_kind]} by {machine.name_thread(other[0], earlier.base)}"
-    machine.report_unordered(rule, thread[0], ours_text, theirs_text, earlier.site, missing)
+    later = f"its {_VERBS[kind]} of {memory.name_address(address)}"
+    former = f"{_VERBS[earlier_kind]} by {machine.name_thread(other[0], earlier.base)}"
+    machine.report_unordered(rule, thread[0], later, former, earlier.site, missing)

@@ -340,9 +340,8 @@ class _Issue:
         fields = accumulator_fields(form.data_path, form.n)
         groups = [group + mma.d.lane // GROUP_LANES for group in fields.groups]
         groups = [group for group in groups if ~disabled >> (GROUP_LANES * group) & 0xFFFF]  # with a lane enabled
-        self.tmem.check_access(
-            "accumulator", self.thread, cta, mma.d, groups, fields.columns, (mma.d.address, form.m, form.n)
-        )
+        shape = mma.d.address, form.m, form.n
+        self.tmem.check("accumulator", self.thread, cta, mma.d, Reach(groups, fields.columns), shape)
         cells = self._cells(cta, mma.d, fields)[0]
         enabled: Array | slice = slice(None)
         if disabled:

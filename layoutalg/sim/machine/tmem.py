@@ -202,7 +202,8 @@ class Tmem:
             operand, cta = TmemOperand(address, region), first // machine.cta_threads
             lanes = WARP if access.shape == "32x32b" else GROUP_LANES
             lane = self._lane_of(first, operand, lanes)
-            self.check(use, first, cta, operand, range(lane // GROUP_LANES, (lane + lanes) // GROUP_LANES), columns)
+            groups = range(lane // GROUP_LANES, (lane + lanes) // GROUP_LANES)
+            self.check(use, first, cta, operand, Reach(groups, columns))
             starts.append(cta * CELLS + lane * COLUMNS + operand.column)
         cells: Array = (np.array(starts)[:, None, None] + pattern).reshape(len(threads), -1)
         return cells

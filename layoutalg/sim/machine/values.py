@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -61,7 +60,7 @@ def mix(move: Callable[..., Array], *operands: Bits) -> Bits:
 
 
 def selected(condition: Array, if_true: Bits, if_false: Bits) -> Bits:
-    return mix(functools.partial(np.where, condition), if_true, if_false)
+    return mix(lambda yes, no: np.where(condition, yes, no), if_true, if_false)
 
 
 def computed(values: Array, *operands: Bits) -> Bits:

@@ -70,9 +70,8 @@ class ProgramRun:
         self._machine = Machine(options, program.cta_group, program.threads, describe)
         self._cluster = Cluster(self._machine, max(program.shared_bytes, 0))
         self._buffers = Buffers(program, self._cluster, integer(devices, "devices", 1), self._pages)
-        self._all = LockstepGroup(
-            self._cluster, self._buffers, np.arange(program.threads * program.cta_group), self._variables
-        )
+        threads = np.arange(program.threads * program.cta_group)
+        self._all = LockstepGroup(self._cluster, self._buffers, threads, self._variables)
 
     @property
     def forms(self) -> frozenset[str]:

@@ -11,7 +11,7 @@ from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import MALFORMED_PROGRAM, MISALIGNED
 from layoutalg.ir.index import WORD_MASK, Binary, Index, evaluate
 from layoutalg.ir.instructions import Address, FarAddress, SharedMatrix
-from layoutalg.ir.program import Buffer, Program
+from layoutalg.ir.program import MBARRIER, Buffer, Program
 from layoutalg.sim.machine.cluster import Cluster
 from layoutalg.sim.machine.matrices import SharedOperand
 from layoutalg.sim.machine.memory import ByteMemory, Region, locate
@@ -61,6 +61,10 @@ class Buffers:
             if buffer.space == "shared":
                 self.memories[buffer.name] = [cluster.shared]
                 cluster.shared.regions.append(region)
+                if buffer.name == MBARRIER and not program.standalone:  # the caller has set it up, for one arrival
+                    ctas = np.arange(program.cta_group)
+                    addresses = ctas * cluster.shared.stride + start
+                    cluster.mbarriers.initialise(ctas * program.threads, addresses, np.ones_like(ctas))
             elif buffer.space != "tmem":
                 copies = devices if buffer.space == "multimem" else 1
                 size = pages[buffer.name].size if buffer.name in pages else buffer.size

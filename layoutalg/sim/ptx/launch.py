@@ -6,8 +6,9 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+import ml_dtypes
 
 from layoutalg.diagnostics.arguments import flag, integer
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX

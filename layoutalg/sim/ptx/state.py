@@ -56,11 +56,10 @@ class Run:
 
     def write_for(self, threads: Array, writers: Sequence[Callable[[Run, Bits], None]], values: Sequence[Bits]) -> None:
         """Writes the results of a wait or of asynchronous work, which may end while other threads are active."""
-        active, loading = self.active, self.loading
-        self.active, self.loading = threads, set()
+        active, self.active = self.active, threads
         for write, bits in zip(writers, values, strict=True):
             write(self, bits)
-        self.active, self.loading = active, loading
+        self.active = active
 
     def _undefined(self, register: Register, cause: str) -> Bits:
         zeros = np.zeros(self._count, UNSIGNED[register.bits])

@@ -117,9 +117,10 @@ def _wait(op: Decoder) -> Step:
 
         return Wait(wait.threads, poll, time_out=lambda: answer(False))
 
-    return lambda run: [
-        answering(run, wait) for wait in run.cluster.mbarriers.wait(run.active, find(run), phases(run) & 1)
-    ]
+    def step(run: Run) -> list[Wait]:
+        return [answering(run, wait) for wait in run.cluster.mbarriers.wait(run.active, find(run), phases(run) & 1)]
+
+    return step
 
 
 def _fence(op: Decoder) -> Step:

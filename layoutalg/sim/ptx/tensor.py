@@ -8,7 +8,7 @@ from layoutalg.diagnostics.rules.hazards import ILLEGAL_INSTRUCTION
 from layoutalg.sim.machine import mma, reductions, tmem_copy
 from layoutalg.sim.machine.matrices import SharedOperand
 from layoutalg.sim.machine.tmem import TmemAccess, TmemOperand
-from layoutalg.sim.machine.values import join, split
+from layoutalg.sim.machine.values import Bits, join, split
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Address, Name, Operand
 from layoutalg.sim.ptx.state import Run
@@ -94,8 +94,14 @@ def _load(op: Decoder) -> Step:
 
     def step(run: Run) -> None:
         threads = run.active
+
+        def write(words: Bits) -> None:
+            loading, run.loading = run.loading, set()  # or this write would force later loads to complete first
+            run.write_for(threads, writers, split(words))
+            run.loading = loading
+
         _check_registers(run, access, len(items) - reduces)
-        run.tmem.load(threads, locate(run), None, access, lambda words: run.write_for(threads, writers, split(words)))
+        run.tmem.load(threads, locate(run), None, access, write)
         if run.machine.late:
             run.loading.update(registers)
 

@@ -1,9 +1,10 @@
 """Branches, warps, barriers, memories and launches."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+
+import ml_dtypes
 
 import layoutalg as la
 from ptx_kernels import kernel, per_thread
@@ -117,6 +118,15 @@ def test_an_mbarrier_orders_those_that_arrive(wait, schedule):
 def test_a_try_wait_that_only_peeks_is_no_deadlock():
     peek = "mbarrier.try_wait.parity.shared.b64 p1, [smem+512], 0; selp.b32 r0, 1, 0, p1;"
     assert per_thread(f"{_MBARRIER} {peek} {_ARRIVE}", 64) == [0] * 64
+
+
+@SCHEDULES
+def test_a_kernel_may_end_with_a_barrier_that_an_exit_completes(schedule):
+    body = "mov.u32 t, %tid.x; setp.lt.u32 p0, t, 32; @p0 bra last; ret; last: bar.sync 0;"
+    late_exit = "mov.u32 t, %tid.x; setp.lt.u32 p0, t, 32; @p0 bra last; bar.warp.sync -1; ret; last: bar.sync 0;"
+    for text in (body, late_exit):
+        ptx = f".target sm_100a\n.entry k() {{ .reg .b32 t; .reg .pred p0; {text} }}"
+        assert la.sim.run_ptx(ptx, [], 64, schedule=schedule) == []
 
 
 def test_a_deadlock_names_where_each_side_waits():
