@@ -19,19 +19,14 @@ def function_text(program: ir.Program, name: str, purpose: list[str], report: Re
     if warp and not _is_issued(program):
         raise BAD_ARGUMENT.error("warp= is for one MMA or tcgen05.cp; anything else takes a whole warpgroup")
     function = _Function(program, warp)
-    body = function.body()
+    body, threads = function.body(), f"{program.threads} threads"
     if program.standalone:
         cluster = f" __cluster_dims__({program.cta_group}, 1, 1)" if program.cta_group > 1 else ""
         blocks = "1 block" if program.cta_group == 1 else f"{program.cta_group} blocks"
-        usage = (
-            f"Launch {blocks} of {program.threads} threads with {program.shared_bytes} bytes of dynamic shared memory."
-        )
+        usage = f"Launch {blocks} of {threads} with {program.shared_bytes} bytes of dynamic shared memory."
         start = f'extern "C" __global__ void __launch_bounds__({program.threads}){cluster} {name}('
     else:
-        usage = (
-            f"All {program.threads} threads of a warpgroup call this together, "
-            "once whatever wrote its operands has finished."
-        )
+        usage = f"All {threads} of a warpgroup call this together, once whatever wrote its operands has finished."
         if any(isinstance(one, ir.Barrier) and one.scope == "warpgroup" for one in program.instructions):
             usage += " Warpgroup w of the block uses named barrier w + 1."
         start = f"__device__ __forceinline__ void {name}("

@@ -32,12 +32,13 @@ from layoutalg.ir.index_validation import Domain
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Mma
 from layoutalg.ir.plan import Plan
-from layoutalg.ir.program import CONTROL, SCRATCH, Binding, Buffer, Program
+from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
 from layoutalg.ir.typed_json import one_of, refusal, within
 from layoutalg.tiles import GmemTile, SmemTile, Tile
 from layoutalg.tiles.tile import is_whole
 
 _WORDS = range(1 << WORD_BITS)
+_MBARRIER_BYTES = 8
 _OWNING_TMEM = ir.TmemAllocate | ir.TmemRelinquish | ir.TmemLocate | ir.TmemFree
 
 
@@ -87,12 +88,15 @@ def _names(entries: Sequence[Buffer | Binding]) -> list[str]:
 def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
     """The order counts, since it is the order of a generated function's parameters."""
     names = _names(program.buffers)
-    _require("the list of names in buffers", names, [*tiles, *(name for name in (CONTROL, SCRATCH) if name in names)])
+    extras = (name for name in (CONTROL if program.standalone else MBARRIER, SCRATCH) if name in names)
+    _require("the list of names in buffers", names, [*tiles, *extras])
     shared: list[tuple[int, int, str]] = []
     for at, buffer in enumerate(program.buffers):
         where, tile = f"buffers[{at}]", tiles.get(buffer.name)
         _require(f"{where}.space", buffer.space, "shared" if tile is None else tile.memory)
         alignment = TMEM_COLUMN_ALIGNMENT if buffer.space == "tmem" else VECTOR_BYTES
+        if buffer.name == MBARRIER:
+            alignment = _MBARRIER_BYTES
         if isinstance(tile, GmemTile | SmemTile):
             alignment = tile.alignment
         _require(f"{where}.alignment", buffer.alignment, alignment)

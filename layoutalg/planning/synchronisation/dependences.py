@@ -98,8 +98,9 @@ def find_dependences(
     places, position = Places(program), 0
     histories: dict[str, dict[Kind, _History]] = defaultdict(lambda: defaultdict(_History))
     chains: dict[frozenset[Hashable], int] = {}
-    for op, body in zip(ops, bodies, strict=True):
-        nodes = [Node(instruction, instruction.effects, []) for instruction in body]
+    operations = [[Node(instruction, instruction.effects, []) for instruction in body] for body in bodies]
+    written = {e.address.buffer for nodes in operations for node in nodes for e in node.effects if e.writes}
+    for op, nodes in zip(ops, operations, strict=True):
         moving = {tile.name for tile in op.tiles.values() if any(span.dynamic for span in tile.spans)}
         chain = frozenset(effect.chain for node in nodes for effect in node.effects if effect.chain is not None)
         end, views_seen = position + len(nodes), set()
@@ -108,6 +109,8 @@ def find_dependences(
         for node in nodes:
             position += 1
             for effect in node.effects:
+                if effect.address.space != "tmem" and effect.address.buffer not in written:
+                    continue  # reads alone never conflict
                 # A view stands for all the operation's instructions: it is met at the first, and lasts to the last.
                 if is_view := isinstance(effect.region, OperandView):
                     if effect.region in views_seen:
