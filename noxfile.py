@@ -43,9 +43,11 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(python=NEWEST)
 def types(session: nox.Session) -> None:
-    """mypy --strict, on the source."""
+    """mypy --strict, on the source, and then on a user's program with a user's settings."""
     install(session, "lint", extras="testing")
     session.run("mypy")
+    as_a_user = ("--config-file=", "--strict", "--follow-imports=silent", "--cache-dir=.mypy_cache/user")
+    session.run("mypy", *as_a_user, "tests/types/user_program.py", env={"MYPYPATH": "backends"})
 
 
 @nox.session(python=NEWEST)

@@ -42,7 +42,7 @@ class View:
     """One of JAX's objects, with the tile that describes it. Slice and transpose it as you would the tile."""
 
     tile: la.Tile
-    source: Any
+    source: mgpu.FragmentedArray | tcgen05.TMEMRef | ir.Value | Any
     starts: Mapping[str, Value] = attrs.field(factory=dict)
 
     @property

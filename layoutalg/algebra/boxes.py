@@ -2,7 +2,7 @@
 
 A box takes a window of each input, in any order. It need not have a layout of its own: elements 1 to 8 of
 `(4,8):(1,10)` are at 1, 2, 3, 10, 11, 12, 13, 20, which no strides give. So these functions list values.
-Nothing here loads NumPy; `tables.box_grid` gives the same values as an array.
+Nothing here loads NumPy; `tables.box_table` gives the same values as an array.
 """
 
 from __future__ import annotations

@@ -54,12 +54,12 @@ def packed_table(layout: Layout) -> Table:
     return scramble_all(_fill(np.empty(layout.size, np.int64), layout.offset, sum(layout.digits, ())), layout.xor)
 
 
-def box_grid(layout: Layout, box: Box) -> Table:
-    """`boxes.box_values` as an array, with one axis for each window."""
-    total = np.array(layout.offset, np.int64)
+def box_table(layout: Layout, box: Box) -> Table:
+    """`boxes.box_values` as an array."""
+    total = np.array([layout.offset], np.int64)
     for axis, start, size, *_ in box:
         indices: Any = np.arange(start, start + size)
-        total = np.add.outer(total, np.broadcast_to(evaluate(layout.digits[axis], indices), size))
+        total = (total[:, None] + evaluate(merge(layout.digits[axis]) or ((1, 0),), indices)).ravel()
     return scramble_all(total, layout.xor)
 
 

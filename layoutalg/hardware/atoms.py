@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import extent_of, merge
-from layoutalg.algebra.layout import Digits, Layout, trusted
+from layoutalg.algebra.layout import Digits, Layout, mode_names, trusted
 from layoutalg.hardware.memory import LANES, TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, VECTOR_BYTES
 
 LINE = 8 * VECTOR_BYTES  # the bits that a copy gives to one lane: four columns
@@ -55,13 +55,13 @@ class Atom(NamedTuple):
         """The offsets, in elements, of a `grid` of blocks that are `strides` elements apart."""
         parts = [tuple((extent, stride // self.element_bits) for extent, stride in part) for part in self._parts()]
         digits = _axes(parts, grid, strides)
-        return trusted(_AXES[: len(digits)], digits, offset=first_line * LINE // self.element_bits)
+        return trusted(mode_names(len(digits)), digits, offset=first_line * LINE // self.element_bits)
 
     def in_tmem(self, grid: tuple[int, int], rows_fastest: bool) -> Layout:
         """The cells of a `grid` of blocks, each in the four columns after the last."""
         parts = [tuple((extent, self._tmem_stride(stride)) for extent, stride in part) for part in self._parts()]
         digits = _axes(parts, grid, (LINE, LINE * grid[0]) if rows_fastest else (LINE * grid[1], LINE))
-        inputs = _AXES[: len(digits)]
+        inputs = mode_names(len(digits))
         if self.copies > 1:
             inputs, digits = (*inputs, "copy"), (*digits, ((self.copies, LANES * TMEM_LANE_STRIDE),))
         return trusted(inputs, digits, TMEM_AXES, TMEM_RADICES)
@@ -72,9 +72,6 @@ class Atom(NamedTuple):
     def _tmem_stride(self, stride: int) -> int:
         lines, bits = divmod(stride, LINE)
         return (lines if lines < LANES else lines * self.copies) * TMEM_LANE_STRIDE + bits
-
-
-_AXES = ("d0", "d1", "d2")
 
 
 def _axes(parts: list[Digits], grid: tuple[int, int], strides: tuple[int, int]) -> tuple[Digits, ...]:

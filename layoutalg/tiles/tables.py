@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.algebra.layout import Layout, trusted
-from layoutalg.algebra.tables import box_grid, packed_table
+from layoutalg.algebra.tables import box_table, packed_table
 from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.algebra import COORDINATE, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -28,7 +28,7 @@ def packed_values(tile: Tile) -> Ints:
     if prod(local_shape(tile)) > MAX_POINTS:
         raise TOO_LARGE.error(f"a table holds at most {MAX_POINTS} elements, and this tile has {tile.size}")
     copies = [(len(spans), 0, count) for count in layout.shape[len(spans) :]]
-    return box_grid(layout, [*copies, *spans]).reshape(-1, *local_shape(tile))
+    return box_table(layout, [*copies, *spans]).reshape(-1, *local_shape(tile))
 
 
 def bit_addresses(tile: Tile) -> Ints:
@@ -78,11 +78,12 @@ def tmem_layout_from_places(given: Layout, places: list[tuple[int, int, int]]) -
 
 def held_elements(tile: Tile) -> Ints:
     """For each [thread, slot] of a fragment, the row-major index of its element in the view's local part, or -1."""
-    layout, whole = tile.storage.layout, numbering(tile)
+    layout = tile.storage.layout
     held = packed_table(layout).reshape(-1, layout.shape[0])
     if is_whole(tile) and list(tile.spans) == sorted(tile.spans):
         return held
-    inside = box_grid(whole, local_spans(tile)).reshape(-1)
+    whole = numbering(tile)
+    inside = box_table(whole, local_spans(tile))
     renumbered = np.full(whole.size, -1, np.int64)
     renumbered[inside] = np.arange(inside.size)
     return renumbered[held]

@@ -280,9 +280,9 @@ def local_shape(tile: Tile) -> tuple[int, ...]:
 
 def numbering(fragment: Tile) -> Layout:
     """From the coordinates of an element in one CTA's part to its number, which the fragment's layout gives."""
-    storage = fragment.storage
-    extents = shapes_of(storage.shape, storage.cta_split)[1]
-    return trusted(storage.layout.outputs, tuple(zip(zip(extents, output_places(extents[1:]), strict=True))))
+    layout, extents = fragment.storage.layout, local_shape(fragment.parent)
+    digits = zip(extents, output_places(layout.radices), strict=True)
+    return trusted(layout.outputs, tuple((digit,) for digit in digits))
 
 
 def is_whole(tile: Tile) -> bool:

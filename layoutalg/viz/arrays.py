@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from math import prod
 
-from layoutalg.algebra.layout import unpack
+from layoutalg.algebra.layout import pack, unpack
 from layoutalg.diagnostics.rules.algebra import TOO_LARGE
 from layoutalg.tiles.tile import Tile, local_spans
 from layoutalg.viz.panels import WHITE, Cell, Grid, Ruler, brief, grid
@@ -24,9 +24,7 @@ def array_grid(
     shape: Point, names: Sequence[str], cell: Callable[[Point], Cell], focus: Point | None = None, wordy: bool = False
 ) -> Grid:
     """The last axis runs across, and the others down. A lone axis is wrapped like text."""
-    index = 0
-    for at, extent in zip(focus or (), shape, strict=False):
-        index = index * extent + at
+    index = pack(focus, shape[1:]) if focus else 0
     if len(shape) > 1:
         leading = shape[1:-1]
         rows = Ruler(", ".join(names[:-1]), prod(shape[:-1]), lambda row: spelt(unpack(row, leading)))

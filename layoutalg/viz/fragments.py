@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from layoutalg.algebra.layout import Layout, mode_names, unpack
+from layoutalg.algebra.layout import Layout, mode_names, pack, unpack
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import LANES
 from layoutalg.tiles.fragment import Fragment
@@ -38,9 +38,7 @@ class _Owners:
         self.copies = int(np.diff(self.starts).max())
 
     def __call__(self, point: Point) -> list[Owner]:
-        element = 0
-        for at, extent in zip(point, self.shape, strict=True):
-            element = element * extent + at
+        element = pack(point, self.shape[1:])
         places = self.order[self.starts[element] : self.starts[element + 1]]
         return [divmod(place, self.slots) for place in places.tolist()]
 
@@ -66,10 +64,8 @@ def fragment_picture(fragment: Fragment, title: str) -> Picture:
         notes.append(f"+ shows only the first of an element's {owners_of.copies} holders.")
     if fragment == fragment.parent:
         notes += _steps(fragment.layout)
-    legend = (
-        *(Cell(f"warp {warp}", colour(warp)) for warp in range(fragment.warps)),
-        Cell("thread 0", colour(0), True),
-    )
+    warps = [Cell(f"warp {warp}", colour(warp)) for warp in range(fragment.warps)]
+    legend = (*warps, Cell("thread 0", colour(0), True))
     return Picture(title, (array_grid(owners_of.shape, mode_names(len(fragment.shape)), cell),), legend, tuple(notes))
 
 

@@ -13,6 +13,7 @@ import layoutalg as la
 from layoutalg.cli import main
 
 _REFERENCE = runpy.run_path(str(Path(__file__).parents[2] / "scripts/reference_page.py"))
+MODULES = _REFERENCE["MODULES"]
 _RETURNED = [  # by public functions, though they have no public name
     "layoutalg.ir.plan:Step",
     "layoutalg.testing.conformance:CaseResult",
@@ -25,7 +26,7 @@ _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 def current():
     """A flat map from each thing that a program can rely on to its description."""
     found = {}
-    for module in _REFERENCE["MODULES"]:
+    for module in MODULES:
         if importlib.util.find_spec(module):
             module = importlib.import_module(module)
             for name in module.__all__:
@@ -52,7 +53,7 @@ def _described(path, value):
     own = {"defined": f"{value.__module__}:{value.__qualname__}"}
     if not inspect.isclass(value):
         return {path: own | _parameters(value)}
-    names = _member_names(value)
+    names = member_names(value)
     own["bases"] = [base.__name__ for base in value.__mro__[1:] if base.__module__ == "builtins" or _is_public(base)]
     if getattr(value, "_is_protocol", False):
         own["to implement"] = names
@@ -70,7 +71,7 @@ def _is_public(kind):
     return kind.__module__.startswith("layoutalg") and any(hasattr(home, kind.__name__) for home in (la, la.ir))
 
 
-def _member_names(kind):
+def member_names(kind):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("layoutalg")]
     names = {name for base in ours for name in vars(base) if name[0].islower() or name == "T"}
     fields = [*getattr(kind, "_fields", ()), *(attrs.fields_dict(kind) if attrs.has(kind) else ())]

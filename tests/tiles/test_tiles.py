@@ -149,3 +149,9 @@ def test_a_malformed_value_is_refused_when_it_is_built(build, code, words):
     with pytest.raises(la.LayoutError, match=words) as refusal:
         build()
     assert refusal.value.code == code
+
+
+def test_an_unpickled_tile_prints_as_the_original():
+    tile = la.sparse.metadata_tile("smem", 128, 128, "bf16")
+    assert repr(pickle.loads(pickle.dumps(tile))) == repr(tile)
+    assert "order" not in repr(tile)
