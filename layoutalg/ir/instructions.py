@@ -490,16 +490,21 @@ def _tensor_core_read(operand: Address | SharedMatrix, role: str) -> Effect:
     return Effect(address, OperandView(role), Mode.READ, *_TENSOR_CORE)
 
 
+def roles_of(instruction: Instruction) -> dict[str, Role]:
+    """The fields that have a role."""
+    kind: type = type(instruction)
+    return _declared_roles(kind)
+
+
 @lru_cache(maxsize=256)
-def roles_of(kind: type) -> dict[str, Role]:
-    """The fields of a kind of instruction that have a role."""
+def _declared_roles(kind: type) -> dict[str, Role]:
     hints = get_type_hints(kind, include_extras=True)
     return {name: note for name, hint in hints.items() for note in get_args(hint) if isinstance(note, Role)}
 
 
 def _registers(instruction: Instruction, wanted: Role) -> tuple[Register, ...]:
     registers: tuple[Register, ...] = ()
-    for name, role in roles_of(type(instruction)).items():
+    for name, role in roles_of(instruction).items():
         if role is wanted:
             held = getattr(instruction, name)
             registers += tuple(held) if isinstance(held, tuple | list) else (held,)

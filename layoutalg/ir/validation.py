@@ -166,7 +166,7 @@ class _Instructions:
             instruction, where = self._program.instructions[at], f"instructions[{at}]"
             for value, place in _fields(instruction, where):
                 self._check_field(value, place)
-            for name, role in ir.roles_of(type(instruction)).items():
+            for name, role in ir.roles_of(instruction).items():
                 self._check_role(role, getattr(instruction, name), f"{where}.{name}")
             self._check_use(instruction, where)
             self._write(ir.results_of(instruction), f"a result of {where}")

@@ -88,7 +88,7 @@ class Places:
         else:
             cells[:, buffer.offset & 0xFFFF :][:, : buffer.size] = True
         if isinstance(region, OperandView) and region.columns > 1:
-            cells = cells.reshape(-1, region.columns).any(axis=1).repeat(region.columns)
+            return np.flatnonzero(cells.reshape(-1, region.columns).any(axis=1).repeat(region.columns))
         return np.flatnonzero(cells)
 
     def _tmem_addresses(self, effect: Effect, when: Index, view: Tile | None) -> Array:
@@ -96,7 +96,7 @@ class Places:
             return tables.packed_values(view) // hw.WORD_BITS
         assert isinstance(effect.region, TmemCells)
         of_each_warp = self._threads.values(effect.address.offset)[self._threads.values(when) != 0][:: hw.LANES]
-        return np.add.outer(of_each_warp, tmem_transfer(*effect.region).grid())
+        return np.asarray(np.add.outer(of_each_warp, tmem_transfer(*effect.region).grid()))
 
 
 def _runs(starts: Array, length: int) -> Array:

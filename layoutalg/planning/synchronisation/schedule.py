@@ -6,8 +6,6 @@ scope, the last barrier takes that on if it is late enough, and no second one is
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import attrs
 
 from layoutalg.ir import instructions as ir
@@ -22,11 +20,11 @@ class OpenBarrier:
     fences: list[ir.Instruction] = attrs.Factory(list)
     after: list[ir.Instruction] = attrs.Factory(list)
 
-    def instructions(self) -> Iterator[ir.Instruction]:
+    def instructions(self) -> list[ir.Instruction]:
         barrier: list[ir.Instruction] = [ir.Barrier("cluster" if self.cluster else "warpgroup")]
         if self.tmem_fenced:
             barrier = [ir.TmemFence("before_thread_sync"), *barrier, ir.TmemFence("after_thread_sync")]
-        yield from (*self.waits, *self.fences, *barrier, *self.after)
+        return [*self.waits, *self.fences, *barrier, *self.after]
 
 
 class Schedule:
