@@ -37,7 +37,6 @@ from layoutalg.ir.typed_json import one_of, refusal, within
 from layoutalg.tiles import GmemTile, SmemTile, Tile
 from layoutalg.tiles.tile import is_whole
 
-_WORDS = range(1 << WORD_BITS)
 _MBARRIER_BYTES = 8
 _OWNING_TMEM = ir.TmemAllocate | ir.TmemRelinquish | ir.TmemLocate | ir.TmemFree
 
@@ -178,7 +177,7 @@ class _Instructions:
 
     def _write(self, registers: Sequence[ir.Register], where: str) -> None:
         for register in registers:
-            within(_WORDS, register, where)
+            within(range(1 << WORD_BITS), register, where)
             if register in self._written:
                 raise PLAN_FORMAT.error(f"{where} names register {register}, which has been written already")
             self._written.add(register)

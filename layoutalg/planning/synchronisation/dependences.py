@@ -3,10 +3,10 @@
 Two accesses conflict if they touch one place and one of them writes, unless the hardware keeps their order. It does so
 where they have one owner: a thread, for ordinary accesses, or a chain of MMAs. Comparing all pairs would take quadratic
 time. But a wait for an access also covers the earlier ones of its kind, so only the latest conflict of each kind
-counts, and a history that holds two positions for each place can tell it.
+counts, and a history that holds two times for each place can tell it.
 
-If thread 0 reads a byte at position 1 and thread 5 at position 2, its history is (latest 2, owner 5, by another 1).
-A store by thread 5 then depends on position 1, and a store by any other thread on position 2.
+If thread 0 reads a byte at time 1 and thread 5 at time 2, its history is (latest 2, owner 5, by another 1).
+A store by thread 5 then depends on time 1, and a store by any other thread on time 2.
 """
 
 from __future__ import annotations
@@ -35,10 +35,10 @@ class Kind(NamedTuple):
 
 
 class Dependence(NamedTuple):
-    """The effect `later` must follow the access at `position`. Positions count all instructions, from 1."""
+    """The effect `later` must follow the access at `time`, which ends by `completion`. Instructions count from 1."""
 
-    position: int
-    earlier: Kind
+    time: int
+    completion: Completion
     later: Effect
 
 
@@ -73,20 +73,20 @@ class _History:
     def latest_conflict(self, footprint: Footprint) -> int:
         self._reserve(footprint.size)
         places, owners = footprint.places, footprint.owners
-        positions = self._latest[places]
+        times = self._latest[places]
         if owners is not None and (own := self._owner[places] == owners).any():
-            positions = np.where(own, self._by_another[places], positions)
-        return int(positions.max(initial=0))
+            times = np.where(own, self._by_another[places], times)
+        return int(times.max(initial=0))
 
-    def record(self, footprint: Footprint, position: int) -> None:
+    def record(self, footprint: Footprint, time: int) -> None:
         self._reserve(footprint.size)
         places, owners = footprint.places, footprint.owners
         if owners is None or isinstance(places, slice):
-            self._latest[places], self._owner[places] = position, _NO_OWNER
+            self._latest[places], self._owner[places] = time, _NO_OWNER
             return
         changing_hands = places[self._owner[places] != owners]
         self._by_another[changing_hands] = self._latest[changing_hands]
-        self._latest[places], self._owner[places] = position, owners
+        self._latest[places], self._owner[places] = time, owners
         overwritten = self._owner[places] != owners  # where several threads touch one place, none owns it
         self._owner[places[overwritten]] = _NO_OWNER
 
@@ -95,7 +95,7 @@ def find_dependences(
     program: Program, ops: Sequence[Operation], bodies: Sequence[Sequence[Instruction]]
 ) -> Iterator[list[Node]]:
     """The instructions of each operation, with what they depend on."""
-    places, position = Places(program), 0
+    places, time = Places(program), 0
     histories: dict[str, dict[Kind, _History]] = defaultdict(lambda: defaultdict(_History))
     chains: dict[frozenset[Hashable], int] = {}
     operations = [[Node(instruction, instruction.effects, []) for instruction in body] for body in bodies]
@@ -103,11 +103,11 @@ def find_dependences(
     for op, nodes in zip(ops, operations, strict=True):
         moving = {tile.name for tile in op.tiles.values() if any(span.dynamic for span in tile.spans)}
         chain = frozenset(effect.chain for node in nodes for effect in node.effects if effect.chain is not None)
-        end, views_seen = position + len(nodes), set()
+        end, views_seen = time + len(nodes), set()
         # A lowering keeps its own writes in order, so they enter the history only when the operation ends.
         deferred: list[tuple[_History, Footprint, int]] = []
         for node in nodes:
-            position += 1
+            time += 1
             for effect in node.effects:
                 if effect.address.space != "tmem" and effect.address.buffer not in written:
                     continue  # reads alone never conflict
@@ -122,12 +122,12 @@ def find_dependences(
                     footprint = footprint._replace(owners=chains.setdefault(chain, len(chains)))
                 for earlier, history in histories[footprint.memory].items():
                     if _conflict(earlier, kind) and (latest := history.latest_conflict(footprint)):
-                        node.dependences.append(Dependence(latest, earlier, effect))
+                        node.dependences.append(Dependence(latest, earlier.completion, effect))
                 history = histories[footprint.memory][kind]
                 if effect.writes or is_view:
-                    deferred.append((history, footprint, end if is_view else position))
+                    deferred.append((history, footprint, end if is_view else time))
                 else:
-                    history.record(footprint, position)
+                    history.record(footprint, time)
         for history, footprint, at in deferred:
             history.record(footprint, at)
         yield nodes

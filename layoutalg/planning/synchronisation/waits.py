@@ -8,29 +8,21 @@ from __future__ import annotations
 
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 import attrs
 
 from layoutalg.hardware.memory import LANES
 from layoutalg.ir import instructions as ir
-from layoutalg.ir.effects import Completion, Effect, Proxy
+from layoutalg.ir.effects import Completion, Proxy
 from layoutalg.ir.index import THREAD, binary, issuer
 from layoutalg.ir.operations import Operation
 from layoutalg.ir.program import CONTROL, SCRATCH, Program
-from layoutalg.planning.synchronisation.dependences import Node, find_dependences
+from layoutalg.planning.synchronisation.dependences import Dependence, Node, find_dependences
 from layoutalg.planning.synchronisation.schedule import Schedule
 
 _COMMIT_MBARRIER, _TMEM_SLOT = ir.Address("shared", CONTROL, 0), ir.Address("shared", CONTROL, 8)
 _FIRST_WARP = binary("<", THREAD, LANES)
-
-
-class Need(NamedTuple):
-    """A dependence, with the earlier access given by its time in the schedule."""
-
-    time: int
-    completion: Completion
-    later: Effect
 
 
 class Waiter:
@@ -39,8 +31,8 @@ class Waiter:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
 
-    def wait(self, needs: Sequence[Need]) -> None:
-        """Meets the needs of the instruction that comes next."""
+    def wait(self, needs: Sequence[Dependence]) -> None:
+        """Meets the dependences of the instruction that comes next. Their times are now those of the schedule."""
         raise NotImplementedError
 
     def drain(self, latest: Mapping[Completion, int]) -> None:
@@ -53,7 +45,7 @@ class _Barriers(Waiter):
     COMPLETIONS = (Completion.IN_ORDER,)
     _proxy_fenced = 0
 
-    def wait(self, needs: Sequence[Need]) -> None:
+    def wait(self, needs: Sequence[Dependence]) -> None:
         schedule = self.schedule
         for need in sorted(needs, key=lambda need: -need.time):  # the latest one's barrier may serve the others
             if need.later.proxy is Proxy.GENERIC:
@@ -77,7 +69,7 @@ class _TmemWaits(Waiter):
         self.wait_times: dict[str, list[int]] = {"ld": [0], "st": [0]}  # in order
         self._published = {"ld": 0, "st": 0}
 
-    def wait(self, needs: Sequence[Need]) -> None:
+    def wait(self, needs: Sequence[Dependence]) -> None:
         latest = {each: max((n.time for n in needs if n.completion is each), default=0) for each in self.COMPLETIONS}
         if any(need.later.completion not in self.COMPLETIONS for need in needs):
             self.drain(latest)
@@ -132,7 +124,7 @@ class _Commits(Waiter):
         super().__init__(schedule)
         self._mbarrier, self._fenced = mbarrier, 0
 
-    def wait(self, needs: Sequence[Need]) -> None:
+    def wait(self, needs: Sequence[Dependence]) -> None:
         for need in sorted(needs, key=lambda need: -need.time):
             self._complete(need.time, then_use_tmem=need.later.address.space == "tmem")
 
@@ -182,7 +174,7 @@ def _insert_waits(
                 schedule.barrier_after(unlocated, cluster=schedule.paired).after.append(ir.TmemLocate(_TMEM_SLOT))
                 unlocated = 0
             if dependences:
-                needs = [Need(time_at[each.position], each.earlier.completion, each.later) for each in dependences]
+                needs = [each._replace(time=time_at[each.time]) for each in dependences]
                 for waiter in waiters:
                     if own := [need for need in needs if need.completion in waiter.COMPLETIONS]:
                         waiter.wait(own)
