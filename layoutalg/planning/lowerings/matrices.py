@@ -10,7 +10,7 @@ For 16-bit elements and the 128-byte swizzle, a block is 8 rows that are 64 elem
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -38,6 +38,9 @@ class Blocks(NamedTuple):
     repeats: Digits = ()
 
 
+AxisBlocks = tuple[Blocks, ...]  # all the windows of an axis, in order
+
+
 class Fault(NamedTuple):
     """A problem that has not been given its fixes yet."""
 
@@ -50,9 +53,7 @@ def depth_stride(form: MatrixForm, digits: Digits | None, size: int) -> int | No
     return block_stride(digits, form.depth) if form.steps_along_k or digits == ((size, 1),) else None
 
 
-def descriptors_of(
-    tile: Tile, form: MatrixForm, rows: Sequence[Blocks], depth: Sequence[Blocks]
-) -> list[list[ir.SharedMatrix]]:
+def descriptors_of(tile: Tile, form: MatrixForm, rows: AxisBlocks, depth: AxisBlocks) -> list[list[ir.SharedMatrix]]:
     """For each window of `rows`, its descriptor at each window of `depth`."""
 
     def descriptor(base: int, across: Blocks, along: Blocks) -> ir.SharedMatrix:
@@ -74,16 +75,23 @@ def _encoded(form: MatrixForm, row_stride: int, k_stride: int, depth: int) -> in
     return hardware.SmemDescriptor(0, leading, stride, form.swizzle.width, swizzle_atom=form.swizzle.atom).encode()
 
 
-def address_faults(tile: Tile, role: str, form: MatrixForm, rows: list[Blocks], depth: list[Blocks]) -> list[Fault]:
+def address_faults(tile: Tile, role: str, form: MatrixForm, rows: AxisBlocks, depth: AxisBlocks) -> list[Fault]:
     """What keeps descriptors from naming each window of `rows` at each window of `depth`."""
     faults, pin = [], tile.storage.byte_offset or 0
     swizzled = form.width > form.unit
     if swizzled and pin % form.swizzle.period:
         needs = f"its {form.swizzle.width}-byte swizzle needs a multiple of {form.swizzle.period}"
         faults.append(Fault(rules.SWIZZLE_ALIGNMENT, f"{label(tile, role)} is at shared offset {pin}, and {needs}"))
-    shift = 0 if swizzled else 8 * pin // form.bits
-    first = tile.storage.layout.offset + shift + rows[0].base + depth[0].base
+    origin = tile.storage.layout.offset + (0 if swizzled else 8 * pin // form.bits)
+    if fault := _window_fault(form, origin, rows, depth):
+        name = _misaligned_block(tile, role, form, origin) if fault.rule is rules.SMEM_ALIGNMENT else label(tile, role)
+        faults.append(Fault(fault.rule, fault.message.format(name)))
+    return faults
 
+
+@lru_cache(maxsize=1024)  # a sweep combines few operands in many ways
+def _window_fault(form: MatrixForm, origin: int, rows: AxisBlocks, depth: AxisBlocks) -> Fault | None:
+    """Its message has a `{}` where it names the tile."""
     # Numbers are all multiples of a power of two exactly when their bitwise OR is, so the windows need no listing.
     strides = steps = 0  # from block to block, and from window to window
     for axis in (rows, depth):
@@ -94,24 +102,19 @@ def address_faults(tile: Tile, role: str, form: MatrixForm, rows: list[Blocks], 
                 steps |= step
     if not 0 <= strides * form.bits < 8 * DESCRIPTOR_REACH:
         worst = max((blocks.stride for blocks in rows + depth), key=lambda stride: (stride < 0, stride))
-        has = f"{label(tile, role)} has blocks {_bytes(worst, form)} bytes apart"
         reach = f"a descriptor's strides go from 0 to {DESCRIPTOR_REACH - VECTOR_BYTES}"
-        faults.append(Fault(rules.SMEM_LAYOUT, f"{has}; {reach}"))
-    elif (first | steps | strides) % form.unit:
-        faults.append(Fault(rules.SMEM_ALIGNMENT, _misaligned(tile, role, form, shift)))
-    elif swizzled and (fault := _swizzle_fault(tile, role, form, rows, depth, strides)):
-        faults.append(fault)
-    return faults
+        return Fault(rules.SMEM_LAYOUT, f"{{}} has blocks {_bytes(worst, form)} bytes apart; {reach}")
+    if ((origin + rows[0].base + depth[0].base) | steps | strides) % form.unit:
+        return Fault(rules.SMEM_ALIGNMENT, f"{{}} is not a multiple of {VECTOR_BYTES}")
+    return _swizzle_fault(form, origin, rows, depth, strides) if form.width > form.unit else None
 
 
-def _swizzle_fault(
-    tile: Tile, role: str, form: MatrixForm, rows: list[Blocks], depth: list[Blocks], strides: int
-) -> Fault | None:
+def _swizzle_fault(form: MatrixForm, origin: int, rows: AxisBlocks, depth: AxisBlocks, strides: int) -> Fault | None:
     """Each window must start in the first row of a swizzle pattern, and must not run off the end of that row."""
-    width, period, origin = form.width, form.period, tile.storage.layout.offset
+    width, period = form.width, form.period
     if row := (origin + rows[0].base + depth[0].base) % period // width:
         block = f"a block of {period // width} rows of {form.swizzle.width} bytes"
-        return Fault(rules.SMEM_START, f"{label(tile, role)} starts at row {row} of {block}")
+        return Fault(rules.SMEM_START, f"{{}} starts at row {row} of {block}")
     contiguous, strided = (rows, depth) if form.mn_major else (depth, rows)
     others = [origin + phase for base, _, _, repeats in strided for phase in _phases(base, repeats, period)]
     starts = 0  # their bitwise OR
@@ -121,16 +124,15 @@ def _swizzle_fault(
             starts |= start
             if start % width > slack or strides % width:
                 culprit = start % width if start % width > slack else strides & -strides
-                reads = f"an instruction would read {_bytes(width - slack, form)} bytes of {label(tile, role)}"
+                reads = f"an instruction would read {_bytes(width - slack, form)} bytes of {{}}"
                 where = f"from byte {_bytes(culprit, form)} of a {form.swizzle.width}-byte swizzled row"
                 return Fault(rules.SMEM_START, f"{reads} {where}")
     if (starts | strides) % period >= width:
         apart = f"not a multiple of {form.swizzle.period} bytes apart"
-        return Fault(rules.SWIZZLE_PHASE, f"the swizzled blocks of {label(tile, role)} are {apart}")
+        return Fault(rules.SWIZZLE_PHASE, f"the swizzled blocks of {{}} are {apart}")
     return None
 
 
-@lru_cache(maxsize=256)
 def _phases(base: int, repeats: Digits, period: int) -> tuple[int, ...]:
     """The starts of some windows, which between them have every remainder by `period` that any has."""
     phases: tuple[int, ...] = (base,)
@@ -145,15 +147,14 @@ def _bytes(elements: int, form: MatrixForm) -> str:
     return str(bits / 8 if bits % 8 else bits // 8)
 
 
-def _misaligned(tile: Tile, role: str, form: MatrixForm, shift: int) -> str:
-    """Names the first block of the view that is off a 16-byte boundary."""
+def _misaligned_block(tile: Tile, role: str, form: MatrixForm, origin: int) -> str:
+    """Names the first block of the view that is off a 16-byte boundary, as the start of a sentence."""
     layout, name = tile.storage.layout, label(tile, role)
     for corner in _corners(tile, form.unit):
-        start = layout.offset + shift + sum(map(evaluate, layout.digits, corner))
+        start = origin + sum(map(evaluate, layout.digits, corner))
         if start % form.unit:
-            block = _block_name(tile, corner)
-            return f"{block}{name} starts at byte {_bytes(start, form)}, which is not a multiple of {VECTOR_BYTES}"
-    return f"an instruction would read {name} from a byte that is not a multiple of {VECTOR_BYTES}"
+            return f"{_block_name(tile, corner)}{name} starts at byte {_bytes(start, form)}, which"
+    return f"an instruction would read {name} from a byte that"
 
 
 def _corners(tile: Tile, unit: int) -> Iterator[list[int]]:

@@ -11,7 +11,7 @@ cover of eight instructions, and it is checked without listing them.
 from __future__ import annotations
 
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from layoutalg.diagnostics import Problem
 from layoutalg.diagnostics.rules import mma as rules
@@ -81,7 +81,11 @@ def cover_mma(op: Mma, target: Target, problems: list[Problem]) -> MmaCover | No
         pieces = cut_n(along_n, n // op.cta_group, legal, lambda width: _doubt(op, kind, path, width * op.cta_group))
         chosen = [piece.width * op.cta_group for piece in pieces]
         for at, each in enumerate(along_n):
-            (each.columns if each is d else each.rows).extend([piece.windows[at] for piece in pieces])
+            windows: Any = tuple([piece.windows[at] for piece in pieces])
+            if each is d:
+                d.columns = windows
+            else:
+                each.rows = windows
 
     # The addresses at which the windows start.
     if b:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import lru_cache, partial
 
-from layoutalg.algebra.digits import Digits
+from layoutalg.algebra.digits import Digit, Digits
 from layoutalg.algebra.tiling import AxisSlice, block_stride, cut, window
 from layoutalg.diagnostics import Problem, Rule
 from layoutalg.diagnostics.rules import descriptors, mma as rules
@@ -16,7 +16,8 @@ from layoutalg.hardware.kinds import Kind
 from layoutalg.hardware.matrices import MatrixForm, matrix_form
 from layoutalg.hardware.memory import NO_SWIZZLE
 from layoutalg.ir.operations import Mma
-from layoutalg.planning.lowerings.matrices import Blocks, address_faults, block_shape, depth_stride, describe
+from layoutalg.planning.lowerings import matrices
+from layoutalg.planning.lowerings.matrices import AxisBlocks, Blocks, block_shape, describe
 from layoutalg.planning.lowerings.mma import fixes
 from layoutalg.planning.lowerings.mma.roles import axis_of
 from layoutalg.tiles import Tile
@@ -39,13 +40,14 @@ class Operand:
 class SharedOperand(Operand):
     """A or B in shared memory. `rows` has its windows along M or N, and `depth` those along K."""
 
+    rows: AxisBlocks = ()
+    depth: AxisBlocks = ()
+
     def __init__(self, op: Mma, role: str, tile: Tile, kind: Kind, problems: list[Problem]) -> None:
         Operand.__init__(self, op, role, tile, problems)
         storage, at = tile.storage, int(role == "b")
         self.side = "MN"[at]
         self.row_axis, self.depth_axis = axis_of(tile, storage.layout, at), axis_of(tile, storage.layout, 1 - at)
-        self.rows: list[Blocks] = []
-        self.depth: list[Blocks] = []
         mn_major = not _is_contiguous(self.depth_axis.digits) and _is_contiguous(self.row_axis.digits)
         swizzle, bits = storage.swizzle, storage.element.bits
         self.form = matrix_form(swizzle or NO_SWIZZLE, mn_major, kind.slot_bits)
@@ -74,14 +76,14 @@ class SharedOperand(Operand):
         else:
             self.depth = self._cut(self.depth_axis, size, "K")
 
-    def _cut(self, axis: AxisSlice, size: int, side: str) -> list[Blocks]:
+    def _cut(self, axis: AxisSlice, size: int, side: str) -> AxisBlocks:
         if not self.valid or axis.size % size:
-            return []
-        blocks = _leading_blocks(self.form, axis, size, side == "K")
-        if len(blocks) == len(cut(axis, size)):
-            return list(blocks)
-        self._report_window(axis.part(len(blocks) * size, size), side)
-        return []
+            return ()
+        found = _as_blocks(self.form, axis, size, side == "K")
+        if isinstance(found, AxisSlice):
+            self._report_window(found, side)
+            return ()
+        return found
 
     def _report_window(self, part: AxisSlice, side: str) -> None:
         elements = f"elements {part.start}:{part.start + part.size} along {side} of {self.name}"
@@ -89,10 +91,7 @@ class SharedOperand(Operand):
 
     def window_along_n(self, start: int, width: int) -> Blocks | None:
         """Each CTA's columns `start:start + width` of B, if one descriptor can name them."""
-        block_rows, _ = block = self.form.rows
-        found = window(self.row_axis.part(start, width), block_rows)
-        stride = block_stride(found.digits, block)
-        return None if stride is None else Blocks(found.base, width, stride)
+        return _row_window(self.form.rows, self.row_axis, start, width)
 
     def report_along_n(self, start: int, width: int) -> None:
         self._report_window(self.row_axis.part(start, width), "N")
@@ -100,22 +99,29 @@ class SharedOperand(Operand):
     def check_addresses(self) -> None:
         """An axis that could not be cut still has its first element, so independent faults are found together."""
         if self.tile.storage.swizzle:
-            rows, depth = self.rows or [Blocks(self.row_axis.base)], self.depth or [Blocks(self.depth_axis.base)]
-            for rule, message in address_faults(self.tile, self.role, self.form, rows, depth):
+            rows, depth = self.rows or (Blocks(self.row_axis.base),), self.depth or (Blocks(self.depth_axis.base),)
+            for rule, message in matrices.address_faults(self.tile, self.role, self.form, rows, depth):
                 if self.valid or rule is descriptors.SWIZZLE_ALIGNMENT:
                     self.problems.append(rule.problem(message, partial(fixes.other_layouts, self.op, self.role)))
 
 
 @lru_cache(maxsize=512)  # a sweep combines few axes in many ways
-def _leading_blocks(form: MatrixForm, axis: AxisSlice, size: int, along_k: bool) -> tuple[Blocks, ...]:
-    """The axis's windows of `size`, up to the first that no descriptor can name."""
-    blocks = []
+def _as_blocks(form: MatrixForm, axis: AxisSlice, size: int, along_k: bool) -> AxisBlocks | AxisSlice:
+    """The axis's windows of `size`, or else the first of them that no descriptor can name."""
+    blocks: list[Blocks] = []
     for base, digits, repeats in cut(axis, size):
-        stride = depth_stride(form, digits, size) if along_k else block_stride(digits, form.rows)
+        stride = matrices.depth_stride(form, digits, size) if along_k else block_stride(digits, form.rows)
         if stride is None:
-            break
+            return axis.part(len(blocks) * size, size)
         blocks.append(Blocks(base, size, stride, repeats))
     return tuple(blocks)
+
+
+@lru_cache(maxsize=512)
+def _row_window(block: Digit, axis: AxisSlice, start: int, size: int) -> Blocks | None:
+    found = window(axis.part(start, size), block[0])
+    stride = block_stride(found.digits, block)
+    return None if stride is None else Blocks(found.base, size, stride)
 
 
 def _is_contiguous(digits: Digits) -> bool:

@@ -6,16 +6,17 @@ must have exactly the hardware's digits. One step of K of a bf16 A, say, must be
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise, repeat
 
-from layoutalg.algebra.digits import Digits, ceil_div, evaluate, merge, split, sums
+from layoutalg.algebra.digits import Digits, ceil_div, evaluate, merge, sums
 from layoutalg.algebra.tiling import AxisSlice, bases, cut, window, without_xor
 from layoutalg.diagnostics import Problem
 from layoutalg.diagnostics.rules import mma as rules
 from layoutalg.hardware.kinds import FOLD, DataPath
 from layoutalg.hardware.memory import LANES, TMEM_LANE_STRIDE as LANE, WORD_BITS
-from layoutalg.hardware.metadata import ATOM_GROUPS, metadata_in_tmem, sparsity_of
+from layoutalg.hardware.metadata import ATOM_GROUPS, Sparsity, metadata_in_tmem, sparsity_of
 from layoutalg.ir.operations import Mma
 from layoutalg.planning.lowerings.mma.operands import Operand
 from layoutalg.planning.lowerings.mma.roles import axis_of
@@ -34,6 +35,8 @@ class TmemOperand(Operand):
     `replicas` from there. The bits of `alignment_mask` must be 0 in that address.
     """
 
+    rows: Sequence[int] = ()
+    columns: Sequence[int] = ()
     replicas: tuple[int, ...] = ()
     alignment_mask = 4 * WORD_BITS - 1
 
@@ -44,25 +47,22 @@ class TmemOperand(Operand):
         self.path, self.is_scale = path, role.endswith("scale")
         self.axes = [axis_of(tile, layout, at) for at in range(len(tile.spans))]
         self.copies = sums(layout.digits[-1]) if len(layout.digits) > len(self.axes) else [0]
-        self.rows: list[int] = []
-        self.columns: list[int] = []
         if plain is None:
             self.report_layout(f"{self.name} has an XOR map, and an MMA reads TMEM without one")
 
     def report_layout(self, message: str) -> None:
         self.report(rules.SCALE_LAYOUT if self.is_scale else _LAYOUT_RULES[self.role], message)
 
-    def cut(self, at: int, size: int, wanted: Digits, unit: str, why: str = "") -> list[int]:
+    def cut(self, at: int, size: int, wanted: Digits, unit: str, why: str = "") -> Sequence[int]:
         """The bases of the windows of `size` along axis `at`, each of which must have the digits `wanted`."""
         axis = self.axes[at]
         if not self.valid or axis.size % size:
-            return []
-        windows = cut(axis, size)
-        for number, each in enumerate(windows):
-            if each.digits != wanted:
-                self.report_layout(self._first_misplaced(axis.part(number * size, size), wanted, unit) + why)
-                return []
-        return bases(windows)
+            return ()
+        found = _bases(axis, size, wanted)
+        if isinstance(found, AxisSlice):
+            self.report_layout(self._first_misplaced(found, wanted, unit) + why)
+            return ()
+        return found
 
     def _first_misplaced(self, part: AxisSlice, wanted: Digits, unit: str) -> str:
         """Names the first element of a window that is not where the hardware looks."""
@@ -76,12 +76,12 @@ class TmemOperand(Operand):
 
         A pair's instruction takes the first CTA's columns, then the second's: a fold later, or else right after.
         """
-        axis, folded = self._n_axis, self.path.folded
+        axis, folded = self.axes[0 if self.is_scale else 1], self.path.folded
         half = axis.size // self.op.cta_group
         if half == axis.size or (width == half and not folded):
-            base = self._base_along_n(axis.part(start, width * self.op.cta_group))
+            base = _base_along_n(axis, start, width * self.op.cta_group, self.is_scale)
         else:
-            base, second = (self._base_along_n(axis.part(at, width)) for at in (start, start + half))
+            base, second = (_base_along_n(axis, at, width, self.is_scale) for at in (start, start + half))
             columns, ragged = divmod(width, LANES if self.is_scale else 1)
             if base is None or (ragged and not folded) or second != base + (FOLD if folded else columns * WORD_BITS):
                 return None
@@ -91,22 +91,11 @@ class TmemOperand(Operand):
         step = base - axis.base
         return None if step % (2 * WORD_BITS) or abs(step) >= LANE // 2 else base
 
-    @property
-    def _n_axis(self) -> AxisSlice:
-        return self.axes[0 if self.is_scale else 1]
-
-    def _base_along_n(self, part: AxisSlice) -> int | None:
-        found = window(part, LANES if self.is_scale else 1)
-        return found.base if found.digits == self._digits_along_n(part.size) else None
-
-    def _digits_along_n(self, size: int) -> Digits:
-        return _scale_rows(size) if self.is_scale else ((size, WORD_BITS),)
-
     def report_along_n(self, start: int, width: int) -> None:
-        axis, unit = self._n_axis, "row" if self.is_scale else "column"
+        axis, unit = (self.axes[0], "row") if self.is_scale else (self.axes[1], "column")
         first, second = axis.part(start, width), axis.part(start + axis.size // 2, width)
-        if self._base_along_n(first) is None:
-            return self.report_layout(self._first_misplaced(first, self._digits_along_n(width), unit))
+        if _base_along_n(axis, start, width, self.is_scale) is None:
+            return self.report_layout(self._first_misplaced(first, _digits_along_n(width, self.is_scale), unit))
         needs = "64 lanes after them" if self.path.folded else "right after them, and has at most 256 of N"
         return self.report_layout(
             f"{unit} {second.start} of {self.name} is {_distance(second.base - first.base)} from {unit} {first.start}; "
@@ -115,11 +104,14 @@ class TmemOperand(Operand):
 
     def address(self, base: int, lane: int) -> int | None:
         """The address of the window at `base`, in a copy of the tile that starts in `lane` and has all the replicas."""
-        addresses = (self.layout.offset + base + copy for copy in self.copies if self._has_replicas(copy))
-        return next((address for address in addresses if address // LANE == lane), None)
+        first = self.layout.offset + base
+        for copy in self.copies:
+            if (first + copy) // LANE == lane and self._has_replicas(copy):
+                return first + copy
+        return None
 
     def _has_replicas(self, copy: int) -> bool:
-        return all(copy + replica in self.copies for replica in self.replicas)
+        return {copy + replica for replica in self.replicas}.issubset(self.copies)
 
     def check_addresses(self, d_lanes: list[set[int]]) -> None:
         """Scales start in lane 0, and the others in D's lanes for the same window of rows, where those are known."""
@@ -155,6 +147,24 @@ class TmemOperand(Operand):
         else:
             message = f"an instruction starts at column {column} of {self.name}, which is not a multiple of {columns}"
         self.report(rules.COLUMN_ALIGNMENT, message)
+
+
+@lru_cache(maxsize=512)  # a sweep combines few axes in many ways
+def _bases(axis: AxisSlice, size: int, wanted: Digits) -> tuple[int, ...] | AxisSlice:
+    """The bases of the axis's windows of `size`, or else the first of them whose digits are not `wanted`."""
+    windows = cut(axis, size)
+    wrong = (axis.part(number * size, size) for number, each in enumerate(windows) if each.digits != wanted)
+    return next(wrong, None) or tuple(bases(windows))
+
+
+@lru_cache(maxsize=512)
+def _base_along_n(axis: AxisSlice, start: int, size: int, is_scale: bool) -> int | None:
+    found = window(axis.part(start, size), LANES if is_scale else 1)
+    return found.base if found.digits == _digits_along_n(size, is_scale) else None
+
+
+def _digits_along_n(size: int, is_scale: bool) -> Digits:
+    return _scale_rows(size) if is_scale else ((size, WORD_BITS),)
 
 
 def cut_accumulator(d: TmemOperand) -> None:
@@ -217,16 +227,21 @@ def _cut_a(a: TmemOperand, variant: Variant) -> None:
 def _cut_metadata(metadata: TmemOperand, variant: Variant) -> None:
     kind, height = variant.kind, metadata.path.height
     sparsity = sparsity_of(next(iter(kind.operands)), kind.name)
-    rows, groups, fields = metadata_in_tmem(sparsity, height, ATOM_GROUPS, height).digits
     count = kind.depth(sparse=True) // sparsity.group
-    one_step = split(merge(groups), count)
-    assert one_step is not None
+    rows, groups, fields = _metadata_digits(sparsity, height, count)
     why = f": it is not formatted for {metadata.op.a.dtype} under kind {kind.name}, in blocks of {height} rows"
     field = metadata.cut(2, 2, fields, "field", why)
-    metadata.rows = [row + field[0] for row in metadata.cut(0, height, merge(rows), "row", why)]
-    metadata.columns = metadata.cut(1, count, one_step[0], "group", why)
+    metadata.rows = [row + field[0] for row in metadata.cut(0, height, rows, "row", why)]
+    metadata.columns = metadata.cut(1, count, groups, "group", why)
     # The selector picks either column of an even pair, where an instruction reads only one.
     metadata.alignment_mask = WORD_BITS - 1 if sparsity.interleaved else 2 * WORD_BITS - 1
+
+
+@lru_cache(maxsize=16)
+def _metadata_digits(sparsity: Sparsity, height: int, count: int) -> tuple[Digits, ...]:
+    """The digits of the rows, the `count` groups and the fields that one instruction reads."""
+    rows, groups, fields = metadata_in_tmem(sparsity, height, ATOM_GROUPS, height).digits
+    return merge(rows), window(AxisSlice(groups, 0, count)).digits or (), fields
 
 
 def _cut_scales(scales: TmemOperand, variant: Variant) -> None:
@@ -245,6 +260,7 @@ def _cut_scales(scales: TmemOperand, variant: Variant) -> None:
 INPUT_CUTS = {"a": _cut_a, "metadata": _cut_metadata, "a_scale": _cut_scales, "b_scale": _cut_scales}
 
 
+@lru_cache(maxsize=64)
 def _scale_rows(count: int) -> Digits:
     """The scales of 32 rows take one column."""
     return merge(((min(count, LANES), LANE), (ceil_div(count, LANES), WORD_BITS)))

@@ -137,7 +137,7 @@ def _cover_box(op: Copy, layout: Layout, form: MatrixForm, box: Box, faults: lis
         message = f"a copy to {dst} starts at {where}, not at a multiple of 4 columns"
         faults.append(Fault(mma.COLUMN_ALIGNMENT, message))
     if len(faults) > before:  # only the source's own alignment is independent of these
-        in_source = address_faults(op.src, "the source", form, [Blocks(box.source)], [Blocks(0)])
+        in_source = address_faults(op.src, "the source", form, (Blocks(box.source),), (Blocks(0),))
         faults += [fault for fault in in_source if fault.rule is descriptors.SWIZZLE_ALIGNMENT]
         return []
 
@@ -199,7 +199,7 @@ def _widest_part(
         else:
             rows = Blocks(repeats.source, extent_of(row_digits), row_stride, tiling.source_digits(repeats.digits))
             depth = Blocks(base, size, k_stride)
-            faults = address_faults(source, "the source", form, [rows], [depth])
+            faults = address_faults(source, "the source", form, (rows,), (depth,))
             if _only_warnings(faults):
                 targets = sums(tiling.target_digits(repeats.digits), repeats.target + run.start * form.bits)
                 return Part(shape, form, rows, depth, targets), faults

@@ -37,9 +37,8 @@ class TmemCopyLowering(DescriptorLowering[Copy, list[Part]]):
         source, instructions = op.src.storage, list[ir.Instruction]()
         decompress = DECOMPRESSIONS[source.element.bits] if source.padded else None
         for shape, form, rows, depth, targets in cover:
-            for (matrix,), bit in zip(descriptors_of(op.src, form, [rows], [depth]), targets, strict=True):
+            for (matrix,), bit in zip(descriptors_of(op.src, form, (rows,), (depth,)), targets, strict=True):
                 cell = ir.Address("tmem", name_of(op.dst), bit // WORD_BITS)
-                instructions.append(
-                    ir.TmemCopy(cell, matrix, shape.name, shape.multicast, decompress, setting.cta_group)
-                )
+                copy = ir.TmemCopy(cell, matrix, shape.name, shape.multicast, decompress, setting.cta_group)
+                instructions.append(copy)
         return instructions
