@@ -9,7 +9,8 @@ from layoutalg.algebra.boxes import box_spread, box_values
 from layoutalg.algebra.layout import unpack
 from layoutalg.hardware.memory import LANES, TMEM_LANE_STRIDE, WARPS
 from layoutalg.tiles import Fragment, Tile
-from layoutalg.tiles.tile import local_shape, local_spans, numbering
+from layoutalg.tiles.tile import local_shape, local_spans
+from layoutalg.tiles.tiling import Tiling
 
 
 def places(tile: Tile) -> Iterator[list[int]]:
@@ -29,7 +30,8 @@ def spread(tile: Tile) -> int:
 def holdings(fragment: Tile) -> list[list[int]]:
     """For each thread and slot, the row-major number in the view of the element held, or -1."""
     layout = fragment.storage.layout
-    number = {element: at for at, element in enumerate(box_values(numbering(fragment), local_spans(fragment)))}
+    row_major = Tiling(()).bind(local_shape(fragment.parent))
+    number = {element: at for at, element in enumerate(box_values(row_major, local_spans(fragment)))}
     held, slots = [number.get(element, -1) for element in layout.values()], layout.shape[0]
     return [held[at : at + slots] for at in range(0, len(held), slots)]
 

@@ -16,7 +16,7 @@ from layoutalg.diagnostics.rules.algebra import COORDINATE, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, read_bits, require_unsigned, to_raw, write_bits
 from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, WORD_BITS
-from layoutalg.tiles.tile import Tile, is_whole, local_shape, local_spans, numbering
+from layoutalg.tiles.tile import Tile, is_whole, local_shape, local_spans
 
 Ints = NDArray[np.int64]
 MAX_POINTS = 1 << 27
@@ -82,11 +82,10 @@ def held_elements(tile: Tile) -> Ints:
     held = packed_table(layout).reshape(-1, layout.shape[0])
     if is_whole(tile) and list(tile.spans) == sorted(tile.spans):
         return held
-    whole = numbering(tile)
-    inside = box_table(whole, local_spans(tile))
-    renumbered = np.full(whole.size, -1, np.int64)
-    renumbered[inside] = np.arange(inside.size)
-    return renumbered[held]
+    renumbered = np.full(local_shape(tile.parent), -1, np.int64)
+    inside = renumbered[tuple(slice(span.start, span.start + span.size) for span in sorted(local_spans(tile)))]
+    inside.transpose([span.axis for span in tile.spans])[...] = np.arange(inside.size).reshape(local_shape(tile))
+    return renumbered.reshape(-1)[held]
 
 
 def fragment_coords(tile: Tile) -> Ints:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 from layoutalg import _late
 from layoutalg.algebra.digits import bounds, interleaving, restrict
-from layoutalg.algebra.layout import Digits, Layout, flat_digits, mode_names, output_places, trusted
+from layoutalg.algebra.layout import Digits, Layout, flat_digits, mode_names, trusted
 from layoutalg.diagnostics import Fix
 from layoutalg.diagnostics.arguments import integer, integers, require_countable
 from layoutalg.diagnostics.rules.tiles import (
@@ -276,13 +276,6 @@ def local_spans(tile: Tile) -> tuple[Span, ...]:
 
 def local_shape(tile: Tile) -> tuple[int, ...]:
     return tuple([span.size for span in local_spans(tile)])
-
-
-def numbering(fragment: Tile) -> Layout:
-    """From the coordinates of an element in one CTA's part to its number, which the fragment's layout gives."""
-    layout, extents = fragment.storage.layout, local_shape(fragment.parent)
-    digits = zip(extents, output_places(layout.radices), strict=True)
-    return trusted(layout.outputs, tuple((digit,) for digit in digits))
 
 
 def is_whole(tile: Tile) -> bool:
