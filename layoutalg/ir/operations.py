@@ -263,6 +263,11 @@ class Kernel:
         return f"Kernel([{', '.join(map(_Printer(self.ops).operation, self.ops))}])"
 
 
+def inputs_of(op: Operation) -> list[Tile]:
+    """The operands whose old value matters: those that are read, and those that are written only in part."""
+    return [*op.reads, *(tile for tile in op.writes if not is_whole(tile))]
+
+
 def _harness(op: Operation) -> list[Operation]:
     """`op`, between the copies that feed it from global memory and drain it there."""
     op = with_names(op)
@@ -275,7 +280,7 @@ def _harness(op: Operation) -> list[Operation]:
         strides = (0,) * len(tile.shape) if broadcast else None
         return GmemTile(tile.shape, tile.dtype, strides=strides, name=fresh_name(f"{tile.name}_{suffix}", taken))
 
-    filled = on_chip([*op.reads, *(tile for tile in op.writes if not is_whole(tile))])
+    filled = on_chip(inputs_of(op))
     return [
         *(Copy(mirror(tile, "in", tile.storage.splat), tile) for tile in filled if tile.storage.value is None),
         op,

@@ -30,12 +30,11 @@ from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import Binary, Lookup, Variable
 from layoutalg.ir.index_validation import Domain
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Mma
+from layoutalg.ir.operations import Mma, inputs_of
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
 from layoutalg.ir.typed_json import one_of, refusal, within
 from layoutalg.tiles import GmemTile, SmemTile, Tile
-from layoutalg.tiles.tile import is_whole
 
 _MBARRIER_BYTES = 8
 _OWNING_TMEM = ir.TmemAllocate | ir.TmemRelinquish | ir.TmemLocate | ir.TmemFree
@@ -125,8 +124,7 @@ def _check_fragments(plan: Plan) -> None:
     for at, (op, step) in enumerate(zip(plan.operations, plan.steps, strict=True)):
         written = [tile.name for tile in op.writes if tile.memory == "registers"]
         _require(f"the list of names in steps[{at}].outputs", _names(step.outputs), written)
-    op = plan.operations[0]
-    needed = [] if program.standalone else [*op.reads, *(tile for tile in op.writes if not is_whole(tile))]
+    needed = [] if program.standalone else inputs_of(plan.operations[0])
     inputs = dict.fromkeys(tile.name for tile in needed if tile.memory == "registers" and tile.storage.value is None)
     _require("the list of names in inputs", _names(program.inputs), list(inputs))
     outputs = () if program.standalone else plan.steps[0].outputs
