@@ -1,4 +1,12 @@
-"""Packing tiles into one allocation of tensor memory."""
+"""Packing tiles into one allocation of tensor memory.
+
+TMEM has 512 columns. Two tiles may share columns if their lifetimes do not meet, or if each uses only 16 of a quarter's
+32 lanes and one is moved to the other 16. An optimal packing is NP-hard, so this is first fit: each tile in turn takes
+the lowest column that no rival holds. Three orders of the tiles are tried, and the tightest result is kept.
+
+Take "d" of 256 columns in steps 0 to 2, "a" of 128 in step 0 and "b" of 128 in step 2. "d" gets 0:256. The only rival
+of "a" is "d", so it gets 256:384, and so does "b".
+"""
 
 from __future__ import annotations
 
@@ -15,8 +23,8 @@ from layoutalg.tiles import TmemTile
 from layoutalg.tiles.tmem import halves_used
 
 _SMALLEST_ALLOCATION = 32
-_HOPELESS = 4 * TMEM_COLUMNS  # packing stops at this column; up to it, a refusal says exactly how many are needed
-_BOTH = (0, TMEM_HALF_QUARTER)
+_GIVE_UP_COLUMN = 4 * TMEM_COLUMNS  # up to here, a refusal says exactly how many columns are needed
+_BOTH_HALVES = (0, TMEM_HALF_QUARTER)
 
 
 class Placement(NamedTuple):
@@ -76,7 +84,7 @@ def allocate(
     )
     placed = min((_first_fit(requests, order, group_of) for order in orders), key=_end)
     if (end := _end(placed)) > TMEM_COLUMNS:
-        needed = end if len(placed) == len(requests) else f"over {_HOPELESS}"
+        needed = end if len(placed) == len(requests) else f"over {_GIVE_UP_COLUMN}"
         raise TMEM_CAPACITY.error(f"{needed} columns are needed, and there are {TMEM_COLUMNS}: {_holders(placed, end)}")
     columns = max(_SMALLEST_ALLOCATION, 1 << (end - 1).bit_length()) if placed else 0
     return Allocation(columns, {name: placed[name] for name in requests})
@@ -85,6 +93,7 @@ def allocate(
 def _requests(
     tiles: Mapping[str, TmemTile | int] | Iterable[TmemTile], lifetimes: Mapping[str, tuple[int, int]]
 ) -> dict[str, Placement]:
+    """The checked arguments, as placements that are all still at column 0 and lane 0."""
     if not isinstance(tiles, Mapping):
         listed = sequence(tiles, "the tiles", "TmemTiles") if isinstance(tiles, Iterable) else (tiles,)
         tiles = {getattr(tile, "name", None) or f"tile{at}": tile for at, tile in enumerate(listed)}
@@ -104,7 +113,7 @@ def _requests(
         if isinstance(tile, TmemTile):
             columns, halves = owned_columns(tile), tuple(sorted(halves_used(tile.storage.layout)))
         else:
-            columns, halves = integer(tile, f"{name!r}, if it is not a TmemTile,", 1), _BOTH
+            columns, halves = integer(tile, f"{name!r}, if it is not a TmemTile,", 1), _BOTH_HALVES
         requests[name] = Placement(0, columns, 0, halves, lifetime)
     return requests
 
@@ -150,9 +159,8 @@ class _Timeline:
         for longest, entries in self._by_length.items():
             near = entries
             if lifetime is not None:
-                near = entries[
-                    bisect_left(entries, (lifetime[0] - longest,)) : bisect_left(entries, (lifetime[1] + 1,))
-                ]
+                earliest, too_late = lifetime[0] - longest, lifetime[1] + 1
+                near = entries[bisect_left(entries, (earliest,)) : bisect_left(entries, (too_late,))]
             yield from (placement for _, placement in near if _meet(lifetime, placement.lifetime))
 
 
@@ -162,19 +170,19 @@ def _first_fit(requests: dict[str, Placement], order: list[str], group_of: dict[
     lane_of = {group_of[name]: 0 for name, request in requests.items() if request.halves != (0,)}  # these cannot move
     for name in order:
         request, group = requests[name], group_of[name]
-        lanes = (lane_of[group],) if group in lane_of else _BOTH
+        lanes = (lane_of[group],) if group in lane_of else _BOTH_HALVES
         rivals = sorted(timeline.during(request.lifetime), key=lambda rival: rival.column)
         options = []
         for lane in lanes:
             column, halves = 0, tuple(half + lane for half in request.halves)
-            for other in (rival for rival in rivals if set(rival.halves) & set(halves)):
-                if column + request.columns > other.column:
-                    column = max(column, round_up(other.column + other.columns, TMEM_COLUMN_ALIGNMENT))
+            for rival in rivals:  # from left to right, stepping over each that is in the way
+                if set(rival.halves) & set(halves) and column + request.columns > rival.column:
+                    column = max(column, round_up(rival.column + rival.columns, TMEM_COLUMN_ALIGNMENT))
             options.append(request._replace(column=column, lane=lane, halves=halves))
         best = placed[name] = min(options)
         lane_of[group] = best.lane
         timeline.add(best)
-        if best.column > _HOPELESS:
+        if best.column > _GIVE_UP_COLUMN:
             break
     return placed
 
@@ -188,6 +196,7 @@ def _end(placed: dict[str, Placement]) -> int:
 
 
 def _holders(placed: dict[str, Placement], end: int) -> str:
+    """The tiles that are alive together with the one that ends last, for a message."""
     last = next(placement for placement in placed.values() if placement.column + placement.columns == end)
     return ", ".join(
         f'"{name}" takes {at.column}:{at.column + at.columns}'

@@ -17,7 +17,7 @@ from layoutalg.diagnostics.arguments import flag, integer, shown
 from layoutalg.diagnostics.rules.kernels import NO_CONFLICT_FREE_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware import banks
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, SWIZZLES, THREADS, TMEM_COLUMNS, VECTOR_BYTES
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, SWIZZLES, TMEM_COLUMNS, VECTOR_BYTES, WARPS
 from layoutalg.hardware.targets import target_of
 from layoutalg.ir.accesses import shared_accesses
 from layoutalg.ir.operations import Copy, Kernel, Operation
@@ -155,14 +155,12 @@ def conflict_free_tile(
 
 
 def _operand_tiles(like: Fragment) -> Iterator[SmemTile]:
+    """A tile for each swizzle and major that a descriptor has."""
     bits = like.storage.element.register_bits
     for transposed, swizzle in product((False, True), reversed(SWIZZLES)):
-        # Only K may be contiguous below 8 bits, and MN-major 32-bit operands need, and alone have, 32-byte atoms.
-        if (
-            len(like.shape) == 2
-            and (swizzle.atom == 32) == (transposed and bits == 32)
-            and not (transposed and bits < 8)
-        ):
+        atom = 32 if transposed and bits == 32 else 16  # MN-major 32-bit operands need, and alone have, 32-byte atoms
+        only_k_major = bits < 8
+        if len(like.shape) == 2 and swizzle.atom == atom and not (transposed and only_k_major):
             with suppress(LayoutError):
                 split = like.cta_split if like.cta_split is None or not transposed else 1 - like.cta_split
                 tile = SmemTile(
@@ -210,11 +208,7 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
         return {}
     shape = tuple(span.size for span in local_spans(tile))
     found: dict[str, RegisterLayout | Layout] = {}
-    candidates: list[tuple[str, RegisterLayout | Layout]] = [
-        *_named_layouts(tile, shape),
-        *_loaded_layouts(tile, shape),
-    ]
-    for name, layout in candidates:
+    for name, layout in (*_named_layouts(tile, shape), *_loaded_layouts(tile, shape)):
         with suppress(LayoutError):
             copy = Copy(tile, Fragment(tile.shape, tile.dtype, layout, cta_split=tile.cta_split))
             if name not in found:
@@ -233,6 +227,7 @@ def _named_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str
 
 
 def _loaded_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
+    """What each shape of `tcgen05.ld` leaves in a warpgroup's registers, where that is a layout."""
     code = Code(target_of("sm_100a"), views.atom_bits([tile]), 0, 0)
     cells, parts = views.cells_of(code, renamed(tile, "tile")), views.parts_of(code, tile)
     for cover in tmem.covers(cells, (cells.atoms >= 0).any(axis=2)):
@@ -240,9 +235,6 @@ def _loaded_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[st
         elements = atoms[:, (atoms >= 0).any(axis=0)][:, ::parts] // parts
         if elements.min() >= 0:
             with suppress(LayoutError):
-                flat = Layout.from_table(elements.reshape(THREADS // LANES, LANES, -1).T)
-                inputs = ("slot", "lane", "warp")
-                yield (
-                    cover[0].shape,
-                    trusted(inputs, flat.digits, axis_names(len(shape)), shape[1:], flat.offset, flat.xor),
-                )
+                flat = Layout.from_table(elements.reshape(WARPS, LANES, -1).T)
+                inputs, outputs = ("slot", "lane", "warp"), axis_names(len(shape))
+                yield cover[0].shape, trusted(inputs, flat.digits, outputs, shape[1:], flat.offset, flat.xor)

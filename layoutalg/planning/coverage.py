@@ -3,6 +3,9 @@
 Cutting each write out of a list of unwritten boxes takes time quadratic in the writes, since the list grows with them.
 So only a few writes are ever cut out of one box. A region with more is halved, and hands each write down to the halves
 that it meets. That happens only when a read looks there, and a region that is found complete is not looked into again.
+
+With a write to each row of a 64-row tile, a read of row 40 halves 0:64, then 32:64, then 32:48, and finds 40:48
+complete. The writes to rows 0:32 have been handed down once, and are not looked at again.
 """
 
 from __future__ import annotations
