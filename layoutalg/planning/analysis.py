@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutalg import _late
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import flag, integer, shown
 from layoutalg.diagnostics.rules.kernels import NO_CONFLICT_FREE_LAYOUT
@@ -28,7 +28,7 @@ from layoutalg.planning.movement.code import Code, Ints, first_holders
 from layoutalg.planning.movement.exchange import layouts
 from layoutalg.planning.planner import expand, plan
 from layoutalg.tiles import Fragment, RegisterLayout, SmemTile, TmemTile, layout_names, named
-from layoutalg.tiles.tile import axis_names, local_spans, renamed
+from layoutalg.tiles.tile import local_shape, renamed
 
 
 class BankConflict(NamedTuple):
@@ -136,7 +136,7 @@ def conflict_free_tile(
         raise BAD_ARGUMENT.error(f"the writer and reader must be fragments, not {shown(writer)} and {shown(reader)}")
     if not (report := check(Copy(renamed(writer, "writer"), renamed(reader, "reader")), target=target)).ok:
         raise LayoutError(report)
-    needed = prod(span.size for span in local_spans(writer)) * writer.storage.element.bits // 8
+    needed = prod(local_shape(writer)) * writer.storage.element.bits // 8
     if needed > (room := target_of(target).shared_bytes):
         raise NO_CONFLICT_FREE_LAYOUT.error(f"{writer.shape} {writer.dtype} takes {needed} bytes, and there are {room}")
     tried = list(_operand_tiles(writer))
@@ -176,7 +176,7 @@ def _operand_tiles(like: Fragment) -> Iterator[SmemTile]:
 
 def _free_tiles(writer: Fragment, reader: Fragment, target: str) -> Iterator[SmemTile]:
     """Row-major with each padding, and the planner's own scratch layouts where they are `Layout`s."""
-    shape, bits = tuple(span.size for span in local_spans(writer)), writer.storage.element.register_bits
+    shape, bits = local_shape(writer), writer.storage.element.register_bits
     for padding in sorted({size * 8 // bits for size in (0, 4, 8, VECTOR_BYTES, 32, 64)}):
         padded = (*shape[:-1], shape[-1] + padding)
         strides = tuple(prod(padded[axis + 1 :]) for axis in range(len(shape)))
@@ -206,7 +206,7 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
         raise BAD_ARGUMENT.error(f"direct_layouts takes a TmemTile, not {shown(tile)}")
     if tile.columns > TMEM_COLUMNS:
         return {}
-    shape = tuple(span.size for span in local_spans(tile))
+    shape = local_shape(tile)
     found: dict[str, RegisterLayout | Layout] = {}
     for name, layout in (*_named_layouts(tile, shape), *_loaded_layouts(tile, shape)):
         with suppress(LayoutError):
@@ -236,5 +236,5 @@ def _loaded_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[st
         if elements.min() >= 0:
             with suppress(LayoutError):
                 flat = Layout.from_table(elements.reshape(WARPS, LANES, -1).T)
-                inputs, outputs = ("slot", "lane", "warp"), axis_names(len(shape))
+                inputs, outputs = ("slot", "lane", "warp"), mode_names(len(shape))
                 yield cover[0].shape, trusted(inputs, flat.digits, outputs, shape[1:], flat.offset, flat.xor)

@@ -9,7 +9,7 @@ A rule only suggests fixes. Each is checked in turn when someone first reads it,
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from layoutalg.diagnostics import Fix, LayoutError, Problem, Report
 from layoutalg.diagnostics.arguments import integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import WARPS
-from layoutalg.hardware.targets import Target, target_of
+from layoutalg.hardware.targets import target_of
 from layoutalg.ir.naming import with_names
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.planning import kernel_rules, placement
@@ -56,7 +56,8 @@ def check(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int
             # Autotuners check MMAs by the thousand, so placing their buffers is skipped where it cannot matter.
             lowering, chip = lowering_of(op), target_of(target)
             if not lowering.USES_SCRATCH and placement.surely_fits(op, chip):
-                return _report(lowering.check(op, _setting([op], chip, scratch=0)).problems, target, None)
+                problems = lowering.check(op, Setting(chip, kernel_rules.cta_group_of([op]), WARPS, scratch=0)).problems
+                return _report(problems, target, None) if problems else Report()
         return settle(op, target, scratch_bytes).report
     except LayoutError as error:
         return Report(Problem(problem.rule, problem.message) for problem in error.report.problems)
@@ -72,7 +73,8 @@ def settle(op: Operation | Kernel, target: str, scratch_bytes: int | None, barri
     ops = operations_of(named)
     problems = list(kernel_rules.name_problems(ops))
     places = placement.place(ops, chip, problems, standalone=isinstance(op, Kernel), barrier=barrier)
-    setting = _setting(ops, chip, min(limit, len(places.free)))
+    warps = max((tile.warps for one in ops for tile in one.tiles.values() if isinstance(tile, Fragment)), default=WARPS)
+    setting = Setting(chip, kernel_rules.cta_group_of(ops), warps, scratch=min(limit, len(places.free)))
     choices = [lowering_of(given).check(given, setting) for given in operations_of(op)]
     if isinstance(op, Kernel):
         problems += kernel_rules.unnamed_problems(op)
@@ -87,11 +89,6 @@ def settle(op: Operation | Kernel, target: str, scratch_bytes: int | None, barri
 
 def operations_of(op: Operation | Kernel) -> tuple[Operation, ...]:
     return op.ops if isinstance(op, Kernel) else (op,)
-
-
-def _setting(ops: Sequence[Operation], target: Target, scratch: int) -> Setting:
-    warps = max((tile.warps for op in ops for tile in op.tiles.values() if isinstance(tile, Fragment)), default=WARPS)
-    return Setting(target, kernel_rules.cta_group_of(ops), warps, scratch)
 
 
 def _report(problems: list[Problem], target: str, scratch_bytes: int | None) -> Report:

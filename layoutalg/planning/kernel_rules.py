@@ -16,8 +16,8 @@ from layoutalg.tiles.tile import label, renamed
 
 def cta_group_of(ops: Sequence[Operation]) -> int:
     """A program is for a pair of CTAs if any of its MMAs is, or if any tile is split between two."""
-    split = any(tile.storage.cta_split is not None for op in ops for tile in op.tiles.values())
-    return 2 if split or any(isinstance(op, Mma) and op.cta_group == 2 for op in ops) else 1
+    split = [tile for op in ops for tile in op.tiles.values() if tile.storage.cta_split is not None]
+    return 2 if split else max([op.cta_group for op in ops if isinstance(op, Mma)], default=1)
 
 
 def name_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
@@ -38,12 +38,12 @@ def name_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
 
 
 def alias_problems(op: Mma) -> Iterator[Problem]:
-    d = op.d
+    d = op.d.storage
     for role in ("a", "metadata", "a_scale", "b_scale"):
         tile = getattr(op, role)
-        same_buffer = tile is not None and (tile.storage is d.storage or (d.name is not None and tile.name == d.name))
-        if same_buffer and common(_reach(tile), _reach(d)):
-            yield rules.OPERANDS_ALIAS.problem(f"{label(d, 'the accumulator')} is both d and {role}")
+        same_buffer = tile is not None and (tile.storage is d or (d.name is not None and tile.name == d.name))
+        if same_buffer and common(_reach(tile), _reach(op.d)):
+            yield rules.OPERANDS_ALIAS.problem(f"{label(op.d, 'the accumulator')} is both d and {role}")
 
 
 def unnamed_problems(kernel: Kernel) -> Iterator[Problem]:

@@ -18,6 +18,7 @@ from layoutalg.hardware.memory import BANK_BYTES, BANKS, SHARED_ALIGNMENT, TMEM_
 from layoutalg.hardware.targets import Target, targets_with
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Operation
+from layoutalg.planning import dynamic
 from layoutalg.planning.allocation import Allocation, allocate, owned_columns
 from layoutalg.planning.lowerings.dispatch import lowering_of
 from layoutalg.tiles import GmemTile, SmemTile, TmemTile
@@ -106,18 +107,12 @@ def _place_tmem(ops: Sequence[Operation], target: Target, problems: list[Problem
 
 def surely_fits(op: Operation, target: Target) -> bool:
     """Whether the operands are distinct, fixed, unpinned and so small that naming and placing them cannot fail."""
-    columns = size = 0
-    names = []
-    for tile in op.tiles.values():
-        storage = tile.storage
-        if isinstance(tile, TmemTile):
-            columns += tile.columns + TMEM_COLUMN_ALIGNMENT
-        elif isinstance(tile, SmemTile):
-            size += tile.nbytes + SHARED_ALIGNMENT
-        if storage.byte_offset is not None or any(span.dynamic for span in tile.spans):
-            return False
-        names.append(storage.name or id(storage))
-    return target.tcgen05 and columns <= TMEM_COLUMNS and size <= target.shared_bytes and len(set(names)) == len(names)
+    tiles = op.tiles.values()
+    columns = [tile.columns + TMEM_COLUMN_ALIGNMENT for tile in tiles if isinstance(tile, TmemTile)]
+    sizes = [tile.nbytes + SHARED_ALIGNMENT for tile in tiles if isinstance(tile, SmemTile)]
+    unpinned = {tile.storage.name or id(tile.storage) for tile in tiles if tile.storage.byte_offset is None}
+    has_room = target.tcgen05 and sum(columns) <= TMEM_COLUMNS and sum(sizes) <= target.shared_bytes
+    return has_room and len(unpinned) == len(tiles) and not dynamic.variables([op])
 
 
 def tile_buffers(ops: Sequence[Operation], places: Places) -> Iterator[ir.Buffer]:

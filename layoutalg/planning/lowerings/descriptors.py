@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from layoutalg import ir
-from layoutalg.diagnostics import Problem
+from layoutalg.diagnostics import Problem, Report
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
 from layoutalg.ir.naming import with_names
 from layoutalg.planning import dynamic, lowerings
@@ -45,38 +45,38 @@ class DescriptorLowering(Lowering[OperationT, Covered[CoverT]]):
         """Lists a whole cover. It may have been made before the tiles were named, so names come from `op`."""
 
     def check(self, op: OperationT, setting: Setting) -> Choice[Covered[CoverT]]:
+        if dynamic.variables([op]):
+            return self._check_every_start(op, setting)
         problems: list[Problem] = []
-        variables = dynamic.variables([op])
-        first = dynamic.at_starts(op, {}) if variables else op
-        cover = self.cover(first, setting, problems)
-        if not variables:
-            return Choice(problems, None if cover is None else Covered(cover, {}))
+        cover = self.cover(op, setting, problems)
+        return Choice(problems, None if cover is None else Covered(cover, {}))
 
-        problems = [Problem(found.rule, found.message) for found in problems]  # their fixes have lost the starts
-        if cover is None or _has_error(problems):
+    def _check_every_start(self, op: OperationT, setting: Setting) -> Choice[Covered[CoverT]]:
+        first = dynamic.at_starts(op, {})
+        found: list[Problem] = []
+        at_zero = self.cover(first, setting, found)
+        problems = [Problem(one.rule, one.message) for one in found]  # their fixes have lost the run-time starts
+        if at_zero is None or not Report(problems).ok:
             return Choice(problems)
-        outline, first_offsets = self._outline(first, cover, setting)
-        offsets = {name: [first_offsets] for name in variables}
-        for name, moving in variables.items():
-            fixes = partial(dynamic.coarser_starts, op, moving)
+        outline, first_offsets = self._outline(first, at_zero, setting)
+        offsets: dict[str, list[list[int]]] = {}
+        for name, moving in dynamic.variables([op]).items():
+            fixes, offsets[name] = partial(dynamic.coarser_starts, op, moving), [first_offsets]
             if len(moving.starts) > MAX_STARTS:
                 return Choice([DYNAMIC_SLICE_STEP.problem(f"{name!r} has more than {MAX_STARTS} starts", fixes)])
             for start in moving.starts[1:]:
                 moved, where = dynamic.at_starts(op, {name: start}), f"where {name!r} is {start}"
-                known = {problem.code for problem in problems}
-                found: list[Problem] = []
-                moved_cover = self.cover(moved, setting, found)
-                problems += [
-                    Problem(new.rule, f"{where}, {new.message}", fixes) for new in found if new.code not in known
-                ]
-                if moved_cover is None or _has_error(problems):
+                known, found = Report(problems).codes, []
+                cover = self.cover(moved, setting, found)
+                problems += [Problem(p.rule, f"{where}, {p.message}", fixes) for p in found if p.code not in known]
+                if cover is None or not Report(problems).ok:
                     return Choice(problems)
-                moved_outline, moved_offsets = self._outline(moved, moved_cover, setting)
+                moved_outline, moved_offsets = self._outline(moved, cover, setting)
                 if moved_outline != outline:
                     message = f"{where}, the instructions differ from those at 0 in more than addresses"
                     return Choice([*problems, DYNAMIC_SLICE_STEP.problem(message, fixes)])
                 offsets[name].append(moved_offsets)
-        return Choice(problems, Covered(cover, offsets))
+        return Choice(problems, Covered(at_zero, offsets))
 
     def _outline(self, op: OperationT, cover: CoverT, setting: Setting) -> tuple[list[Instruction], list[int]]:
         return lowerings.issuing.without_offsets(self.instructions(with_names(op), cover, setting))
@@ -91,7 +91,3 @@ class DescriptorLowering(Lowering[OperationT, Covered[CoverT]]):
     def signalling(self, body: Sequence[Instruction], barrier: Address, setting: Setting) -> Sequence[Instruction]:
         """A commit covers only the work of its own thread, so the issuer makes it."""
         return [*body, ir.Commit(barrier, setting.cta_group, when=body[-1].when)]
-
-
-def _has_error(problems: list[Problem]) -> bool:
-    return any(problem.severity == "error" for problem in problems)
