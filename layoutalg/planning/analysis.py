@@ -183,7 +183,7 @@ def _free_tiles(writer: Fragment, reader: Fragment, target: str) -> Iterator[Sme
         yield SmemTile(writer.shape, writer.dtype, strides=strides if padding else None, cta_split=writer.cta_split)
     if writer.storage.splat or reader.storage.splat:
         return
-    code = Code(target_of(target), views.atom_bits([writer]), 1 << 30, 0)
+    code = Code(target_of(target), views.atom_bits([writer]), 1 << 30, 0, writer.warps)
     parts = views.parts_of(code, writer)
     sides = first_holders(views.fragment_atoms(code, writer)), views.fragment_atoms(code, reader)
     for _, (memory, _) in zip(range(2), layouts(code, (*shape, parts), *sides), strict=False):
@@ -228,13 +228,13 @@ def _named_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str
 
 def _loaded_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
     """What each shape of `tcgen05.ld` leaves in a warpgroup's registers, where that is a layout."""
-    code = Code(target_of("sm_100a"), views.atom_bits([tile]), 0, 0)
+    code = Code(target_of("sm_100a"), views.atom_bits([tile]), 0, 0, WARPS)
     cells, parts = views.cells_of(code, renamed(tile, "tile")), views.parts_of(code, tile)
     for cover in tmem.covers(cells, (cells.atoms >= 0).any(axis=2)):
         atoms: Ints = tmem.atoms_of(cells, cover)
         elements = atoms[:, (atoms >= 0).any(axis=0)][:, ::parts] // parts
         if elements.min() >= 0:
             with suppress(LayoutError):
-                flat = Layout.from_table(elements.reshape(WARPS, LANES, -1).T)
+                flat = Layout.from_table(elements.reshape(code.warps, LANES, -1).T)
                 inputs, outputs = ("slot", "lane", "warp"), mode_names(len(shape))
                 yield cover[0].shape, trusted(inputs, flat.digits, outputs, shape[1:], flat.offset, flat.xor)

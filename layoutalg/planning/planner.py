@@ -132,17 +132,8 @@ def expand(settled: Settled) -> Plan:
         buffers.append(Buffer(SCRATCH, "shared", scratch, VECTOR_BYTES, places.free.start))
 
     results, variables = () if standalone else outputs[0], tuple(dynamic.variables(ops))
-    frame = Program(
-        (),
-        tuple(buffers),
-        inputs,
-        results,
-        variables,
-        setting.target.name,
-        setting.cta_group,
-        standalone,
-        warps=setting.warps,
-    )
+    target, cta_group, warps = setting.target.name, setting.cta_group, setting.warps
+    frame = Program((), tuple(buffers), inputs, results, variables, target, cta_group, standalone, warps=warps)
     instructions, stops = synchronise(frame, ops, bodies, places.tmem.columns)
     steps = map(Step, stops, outputs, (tuple(one.notes) for one in expansions))
     return Plan(named, attrs.evolve(frame, instructions=instructions), tuple(steps), report)

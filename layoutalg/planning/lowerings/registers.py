@@ -7,8 +7,9 @@ tables of elements, and is left to `movement`, which `expand` is the first to lo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import TypeVar
 
 from layoutalg.algebra.digits import restrict
 from layoutalg.diagnostics import LayoutError, Problem
@@ -24,77 +25,77 @@ from layoutalg.planning.moves import moves_of
 from layoutalg.tiles import Fragment, GmemTile, Tile
 from layoutalg.tiles.tile import label
 
+MovedT = TypeVar("MovedT", Copy, ReduceLoad)
 
-class RegisterCopyLowering(Lowering[Copy, None]):
+
+class _ThroughRegisters(Lowering[MovedT, None]):
+    USES_SCRATCH = True
+
+    @abstractmethod
+    def route_problems(self, op: MovedT, setting: Setting, paired: bool) -> Iterator[Problem]:
+        """Those beyond `copy_rules`. Unless `paired`, the source and the destination do not even match."""
+
+    @abstractmethod
+    def search(self, code: movement.Code, op: MovedT, setting: Setting, registers: RegisterFile) -> None:
+        """Adds the cheapest instructions to `code`."""
+
+    def check(self, op: MovedT, setting: Setting) -> Choice[None]:
+        unpaired = list(copy_rules.pairing_problems(op))
+        return Choice([*unpaired, *copy_rules.operand_problems(op), *self.route_problems(op, setting, not unpaired)])
+
+    def expand(self, op: MovedT, decision: None, setting: Setting, registers: RegisterFile) -> Expansion:
+        tiles = list(op.tiles.values())
+        atom_bits = movement.atom_bits(tiles)
+        code = movement.Code(setting.target, atom_bits, setting.scratch, registers.next_register, setting.warps)
+        try:
+            self.search(code, op, setting, registers)
+        except movement.OverBudget:
+            raise rules.COPY_TOO_LARGE.error(
+                f"the instructions for {' to '.join(map(name_of, tiles))} would cost more than the limit "
+                f"of {movement.MAX_COST}: copy in slices, or allow more than {setting.scratch} bytes of scratch"
+            ) from None
+        registers.next_register = code.next_register
+        return Expansion(code.instructions, code.notes, code.scratch_bytes)
+
+
+class RegisterCopyLowering(_ThroughRegisters[Copy]):
     """Loads, exchanges between threads, and stores."""
 
-    USES_SCRATCH = True
+    def route_problems(self, op: Copy, setting: Setting, paired: bool) -> Iterator[Problem]:
+        if not paired:
+            return
+        yield from _start_problems(op)
+        for role, tile in op.tiles.items():
+            if tile.memory == "tmem" and tile.storage.padded:
+                bits = "bits 2 to 5" if tile.dtype == "e2m1" else "bits 0 to 5"
+                yield rules.TMEM_PADDED_BITS.problem(f"{label(tile, role)} is taken to keep {tile.dtype} in {bits}")
+        if copy_rules.needs_pairs(op):
+            yield from _pair_problems(op, setting.scratch)
+        elif setting.scratch < costs.MIN_SCRATCH:
+            yield from _crossing_problems(op.src, op.dst, setting.scratch)
 
-    def check(self, op: Copy, setting: Setting) -> Choice[None]:
-        unpaired = list(copy_rules.pairing_problems(op))
-        problems = [*unpaired, *copy_rules.operand_problems(op)]
-        return Choice(problems if unpaired else [*problems, *_copy_problems(op, setting.scratch)])
-
-    def expand(self, op: Copy, decision: None, setting: Setting, registers: RegisterFile) -> Expansion:
-        return _search(
-            op, setting, registers, lambda code: movement.expand_copy(code, op, registers.fragments, setting.cta_group)
-        )
+    def search(self, code: movement.Code, op: Copy, setting: Setting, registers: RegisterFile) -> None:
+        movement.expand_copy(code, op, registers.fragments, setting.cta_group)
 
 
-class ReduceLoadLowering(Lowering[ReduceLoad, None]):
+class ReduceLoadLowering(_ThroughRegisters[ReduceLoad]):
     """`tcgen05.ld.red`, and the exchanges that take its results to the fragments' layouts."""
 
-    USES_SCRATCH = True
-
-    def check(self, op: ReduceLoad, setting: Setting) -> Choice[None]:
-        unpaired = list(copy_rules.pairing_problems(op))
-        problems = [*unpaired, *copy_rules.operand_problems(op)]
-        if (target := setting.target).tcgen05 and not target.load_reduce:
-            problems.append(
-                rules.LOAD_REDUCE_TARGET.problem(f"{target} has no tcgen05.ld.red; {targets_with('load_reduce')} do")
-            )
+    def route_problems(self, op: ReduceLoad, setting: Setting, paired: bool) -> Iterator[Problem]:
+        target, scratch = setting.target, setting.scratch
+        if target.tcgen05 and not target.load_reduce:
+            yield rules.LOAD_REDUCE_TARGET.problem(f"{target} has no tcgen05.ld.red; {targets_with('load_reduce')} do")
         if reason := _bad_row_reduction(op):
-            problems.append(rules.LOAD_REDUCE_OPERANDS.problem(reason))
-        elif not unpaired:
-            problems += _reduce_load_problems(op, setting.scratch)
-        return Choice(problems)
+            yield rules.LOAD_REDUCE_OPERANDS.problem(reason)
+        elif paired:
+            yield from _start_problems(op)
+            if scratch < costs.MIN_SCRATCH:
+                width = op.src.shape[1]
+                rows = [{element // width for element in reached} for reached in points.elements_by_warp(op.src)]
+                yield from list(_crossing_problems(op.src, op.dst, scratch)) or _unreachable(rows, op.rows, scratch)
 
-    def expand(self, op: ReduceLoad, decision: None, setting: Setting, registers: RegisterFile) -> Expansion:
-        return _search(op, setting, registers, lambda code: movement.expand_reduce_load(code, op, registers.fragments))
-
-
-def _search(op: Operation, setting: Setting, registers: RegisterFile, fill: Callable[[Any], None]) -> Expansion:
-    tiles = list(op.tiles.values())
-    code = movement.Code(setting.target, movement.atom_bits(tiles), setting.scratch, registers.next_register)
-    try:
-        fill(code)
-    except movement.OverBudget:
-        raise rules.COPY_TOO_LARGE.error(
-            f"the instructions for {' to '.join(map(name_of, tiles))} would cost more than the limit "
-            f"of {movement.MAX_COST}: copy in slices, or allow more than {setting.scratch} bytes of scratch"
-        ) from None
-    registers.next_register = code.next_register
-    return Expansion(code.instructions, code.notes, code.scratch_bytes)
-
-
-def _copy_problems(op: Copy, scratch: int) -> Iterator[Problem]:
-    yield from _start_problems(op)
-    for role, tile in op.tiles.items():
-        if tile.memory == "tmem" and tile.storage.padded:
-            bits = "2 to 5" if tile.dtype == "e2m1" else "0 to 5"
-            yield rules.TMEM_PADDED_BITS.problem(f"{label(tile, role)} is taken to keep {tile.dtype} in bits {bits}")
-    if copy_rules.needs_pairs(op):
-        yield from _pair_problems(op, scratch)
-    elif scratch < costs.MIN_SCRATCH:
-        yield from _crossing_problems(op.src, op.dst, scratch)
-
-
-def _reduce_load_problems(op: ReduceLoad, scratch: int) -> Iterator[Problem]:
-    yield from _start_problems(op)
-    if scratch < costs.MIN_SCRATCH:
-        width = op.src.shape[1]
-        rows = [{element // width for element in reached} for reached in points.elements_by_warp(op.src)]
-        yield from list(_crossing_problems(op.src, op.dst, scratch)) or _unreachable(rows, op.rows, scratch)
+    def search(self, code: movement.Code, op: ReduceLoad, setting: Setting, registers: RegisterFile) -> None:
+        movement.expand_reduce_load(code, op, registers.fragments)
 
 
 def _start_problems(op: Operation) -> list[Problem]:
@@ -132,6 +133,7 @@ def _crossing_problems(src: Tile, dst: Tile, scratch: int) -> Iterator[Problem]:
 
 
 def _unreachable(reached: list[set[int]], dst: Tile, scratch: int) -> Iterator[Problem]:
+    """`reached` has the elements that each warp can read."""
     for warp, (has, needs) in enumerate(zip(reached, points.elements_by_warp(dst), strict=True)):
         if missing := needs - has:
             element = points.coordinates(dst, min(missing))
@@ -146,6 +148,7 @@ def _too_little(cause: str, scratch: int) -> Problem:
 
 
 def _bad_row_reduction(op: ReduceLoad) -> str:
+    """Why the instruction cannot take these operands. Empty if it can."""
     src, rows = op.src, op.rows
     if src.memory != "tmem" or len(src.shape) != 2 or src.dtype not in ("f32", "s32", "u32") or src.shape[1] < 4:
         return f"the source must be a TMEM matrix of f32, s32 or u32 with at least 4 columns, not {src!r}"
