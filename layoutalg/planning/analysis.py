@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -208,7 +208,8 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
         return {}
     shape = local_shape(tile)
     found: dict[str, RegisterLayout | Layout] = {}
-    for name, layout in (*_named_layouts(tile, shape), *_loaded_layouts(tile, shape)):
+    layout: RegisterLayout | Layout
+    for name, layout in chain(_named_layouts(tile, shape), _loaded_layouts(tile, shape)):
         with suppress(LayoutError):
             copy = Copy(tile, Fragment(tile.shape, tile.dtype, layout, cta_split=tile.cta_split))
             if name not in found:

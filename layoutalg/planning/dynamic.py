@@ -13,6 +13,7 @@ from functools import partial
 from layoutalg.diagnostics import Fix, Problem
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
 from layoutalg.hardware.memory import TMEM_LANE_STRIDE, VECTOR_BYTES, WORD_BITS
+from layoutalg.ir.naming import OperationT
 from layoutalg.ir.operations import Operation
 from layoutalg.planning.moves import MAX_STARTS, cycle_length, moves_of
 from layoutalg.tiles import DynamicSlice, Tile
@@ -25,7 +26,7 @@ def variables(ops: Iterable[Operation]) -> dict[str, DynamicSlice]:
     return {s.dynamic.name: s.dynamic for op in ops for tile in op.tiles.values() for s in tile.spans if s.dynamic}
 
 
-def at_starts(op: Operation, starts: dict[str, int]) -> Operation:
+def at_starts(op: OperationT, starts: dict[str, int]) -> OperationT:
     """`op` with every run-time start fixed: as in `starts`, or else at 0."""
     return op.map_tiles(partial(pinned, starts=starts))
 

@@ -14,12 +14,11 @@ from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 from layoutalg.diagnostics import Problem
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.targets import Target
-from layoutalg.ir.operations import Operation
+from layoutalg.ir.naming import OperationT
 
 if TYPE_CHECKING:
     from layoutalg.ir.instructions import Address, Instruction
 
-OperationT = TypeVar("OperationT", bound=Operation)
 DecisionT = TypeVar("DecisionT")
 
 

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 from layoutalg import ir
 from layoutalg.diagnostics import Problem, Report
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
-from layoutalg.ir.naming import with_names
+from layoutalg.ir.naming import OperationT, with_names
 from layoutalg.planning import dynamic, lowerings
-from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, OperationT, RegisterFile, Setting
+from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, RegisterFile, Setting
 from layoutalg.planning.moves import MAX_STARTS
 
 if TYPE_CHECKING:

@@ -40,7 +40,7 @@ class _ThroughRegisters(Lowering[MovedT, None]):
         """Adds the cheapest instructions to `code`."""
 
     def check(self, op: MovedT, setting: Setting) -> Choice[None]:
-        unpaired = list(copy_rules.pairing_problems(op))
+        unpaired: list[Problem] = list(copy_rules.pairing_problems(op))
         return Choice([*unpaired, *copy_rules.operand_problems(op), *self.route_problems(op, setting, not unpaired)])
 
     def expand(self, op: MovedT, decision: None, setting: Setting, registers: RegisterFile) -> Expansion:
