@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-import attrs
-
 import layoutalg as la
 from layoutalg import ir as plans
 from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH
@@ -32,7 +30,6 @@ from layoutalg_mosaic.views import (
 )
 
 SCRATCH_ALIGNMENT = 16
-_COMMIT = "$commit"
 
 
 def current_target() -> str:
@@ -62,30 +59,29 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
     """Emits `plan` on the objects that `operands` names, and returns the registers of each fragment that it writes."""
     program = plan.program
     tiles = {tile.name: tile.parent for tile in plan.operations[0].tiles.values()}
-    needed = [buffer.name for buffer in program.buffers if buffer.name != plans.SCRATCH]
+    needed = [buffer.name for buffer in program.buffers if buffer.name in tiles]
     needed += [*(binding.name for binding in program.inputs), *program.variables]
     missing = [name for name in needed if name not in operands]
     if missing or operands.keys() - {*needed, *tiles}:
         raise OPERAND_MISMATCH.error(f"the plan's operands are {needed}, and {list(operands)} were given")
-    bases = {
-        buffer.name: _scratch_address(buffer, scratch)
-        if buffer.name == plans.SCRATCH
-        else _address(buffer, tiles[buffer.name], operands[buffer.name])
-        for buffer in program.buffers
-    }
+    bases = {}
+    for buffer in program.buffers:
+        if buffer.name in tiles:
+            bases[buffer.name] = _address(buffer, tiles[buffer.name], operands[buffer.name])
+        else:
+            is_scratch = buffer.name == plans.SCRATCH
+            bases[buffer.name] = _scratch_address(buffer, scratch) if is_scratch else _barrier_address(barrier)
     inputs = {one.name: _words(tiles[one.name], operands[one.name]) for one in program.inputs}
     refuse_aliases(plan, operands, scratch)
     starts = {name: scalar_of(operands[name]) for name in program.variables}
     for name, start in starts.items():
         check_start(plan.operations, name, constant_of(start))
     variables = {name: _word(start) for name, start in starts.items()}
-    if _issued(program):
+    if any(isinstance(one, plans.TmemMma | plans.TmemCopy) for one in program.instructions):
         _check_tmem_alignment(program, bases)
         variables |= _choose_issuer()
     else:
         _require_whole_warpgroups()
-    if barrier is not None:
-        program, bases[_COMMIT] = _with_commit(program), _barrier_address(barrier)
     show_warnings(plan.report)
     return translate_program(program, bases, variables, inputs)
 
@@ -111,10 +107,6 @@ def _require_whole_warpgroups() -> None:
             raise BAD_ARGUMENT.error(f"{needed}, and only {len(threads)} do, from thread {threads[0]} of the block")
 
 
-def _issued(program: plans.Program) -> list[plans.TmemMma | plans.TmemCopy]:
-    return [one for one in program.instructions if isinstance(one, plans.TmemMma | plans.TmemCopy)]
-
-
 def _check_tmem_alignment(program: plans.Program, bases: Mapping[str, Value]) -> None:
     for buffer in program.buffers:
         if buffer.space == "tmem" and (skipped := columns_skipped(bases[buffer.name])) % buffer.alignment:
@@ -122,15 +114,6 @@ def _check_tmem_alignment(program: plans.Program, bases: Mapping[str, Value]) ->
                 f"{buffer.name!r} must start at a multiple of {buffer.alignment} columns, and its TMEMRef was sliced "
                 f"at a multiple of {skipped}; pass a `view` of the whole ref, and slice that"
             )
-
-
-def _with_commit(program: plans.Program) -> plans.Program:
-    """A commit covers only the work of its own thread, so it goes to the one that issued the last."""
-    if not (issued := _issued(program)):
-        raise BAD_ARGUMENT.error("barrier= is for an MMA or a tcgen05.cp; this operation has finished when it returns")
-    commit = plans.Commit(plans.Address("shared", _COMMIT, 0), issued[-1].cta_group, when=issued[-1].when)
-    buffers = (*program.buffers, plans.Buffer(_COMMIT, "shared", 8, 8))
-    return attrs.evolve(program, instructions=(*program.instructions, commit), buffers=buffers)
 
 
 def _barrier_address(barrier: Any) -> Value:

@@ -9,7 +9,7 @@ free again when the call returns; warpgroups that run at once each need their ow
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT
@@ -21,9 +21,12 @@ from layoutalg_mosaic.origins import blaming
 from layoutalg_mosaic.packing import from_words
 from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, rebased, view
 
+if TYPE_CHECKING:
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
 
 @blaming()
-def to_layout(x: Any, layout: Any, scratch: Any = None) -> Any:
+def to_layout(x: Any, layout: Any, scratch: Any = None) -> FragmentedArray:
     """`x` in another register layout: ours, JAX's, or the name of one."""
     _require_array(x)
     if not x.shape:
@@ -43,7 +46,7 @@ def load(
     swizzle: int | None = None,
     tiling_rank: int | None = None,
     is_signed: bool | None = None,
-) -> Any:
+) -> FragmentedArray:
     """`ref[index]` as a `FragmentedArray` in `layout`. `ref` is a `TMEMRef`, a memref or a `view`.
 
     `index` holds slices, `mgpu.ds` or `dynamic_slice`, in the logical shape. The keywords are those of `view`.
@@ -86,7 +89,7 @@ def store(
 @blaming()
 def copy(
     src: Any, dst: Any, *, reduce: str | None = None, via: str | None = None, scratch: Any = None, barrier: Any = None
-) -> Any:
+) -> FragmentedArray | Any:
     """`Copy` between any two of JAX's objects or `view`s of them. If `dst` is an array, the new array is returned.
 
     Shared memory to TMEM is `tcgen05.cp`, which is asynchronous: it arrives at `barrier` once it has finished.
@@ -134,20 +137,23 @@ def mma(
 @blaming()
 def emit(
     plan: Any, operands: Mapping[str, Any] | None = None, /, *, scratch: Any = None, barrier: Any = None, **named: Any
-) -> dict[str, Any]:
+) -> dict[str, FragmentedArray]:
     """Emits the plan of one operation, or plans it first. Returns the fragments that it writes, by name.
 
     Operands go by their tiles' names, or their arguments' (`src`, `dst`, `d`, `a`, ...) where they have none: a
     `FragmentedArray`, a memref, a `MultimemRef`, a `TMEMRef` or TMEM address, and an integer for each `DynamicSlice`.
     The tiles say how memory is laid out, so a contiguous ref need only be large and aligned enough.
+    Given a `barrier`, a plan that was made without `barrier=True` is made again with it.
     """
-    target = current_target()
+    target, signals = current_target(), barrier is not None
     if isinstance(plan, la.ir.Operation):
-        plan = la.plan(plan, target=target, scratch_bytes=scratch_budget(scratch))
+        plan = la.plan(plan, target=target, scratch_bytes=scratch_budget(scratch), barrier=signals)
     if not isinstance(plan, la.Plan) or plan.program.standalone:
         raise BAD_ARGUMENT.error(
             f"emit takes one operation or its plan, not {type(getattr(plan, 'op', plan)).__name__}"
         )
+    if signals and all(buffer.name != la.ir.MBARRIER for buffer in plan.program.buffers):
+        plan = la.plan(plan.op, target=plan.target, scratch_bytes=plan.scratch_bytes, barrier=True)
     tiles = {tile.name: tile.parent for tile in plan.op.tiles.values()}
     outputs = run_plan(plan, {**(operands or {}), **named}, scratch, barrier)
     return {name: _array(words, tiles[name], la.to_jax(tiles[name])) for name, words in outputs.items()}
@@ -199,5 +205,6 @@ def _run(
         named = (rebased(one) if is_alone else one).named(name, f"{role}_")
         tiles[role] = _clear_of(named.tile, tiles.values())
         operands |= {name: named.source, **named.starts}
-    plan = la.plan(kind(**tiles, **options), target=current_target(), scratch_bytes=scratch_budget(scratch))
+    op = kind(**tiles, **options)
+    plan = la.plan(op, target=current_target(), scratch_bytes=scratch_budget(scratch), barrier=barrier is not None)
     return run_plan(plan, operands, scratch, barrier)
