@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from layoutalg import ir
 from layoutalg.algebra.digits import evaluate
@@ -22,10 +21,6 @@ from layoutalg.planning.moves import moves_of
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import is_whole, label, local_spans
 
-if TYPE_CHECKING:
-    from layoutalg.ir.operations import Operation
-    from layoutalg.ir.program import Program
-
 
 def unaligned_column(shape: str, num: int, packed: bool, half_offset: int | None, column: int) -> int | None:
     """A column where this instruction, or its second half, starts and that is not known to be safe."""
@@ -34,7 +29,7 @@ def unaligned_column(shape: str, num: int, packed: bool, half_offset: int | None
     return next((start for start in (column, column + (half_offset or 0)) if start % alignment), None)
 
 
-def view_problems(op: Operation) -> Iterator[Problem]:
+def view_problems(op: ir.Operation) -> Iterator[Problem]:
     """What `check` can tell from the views, before any instruction is chosen."""
     for role, tile in op.tiles.items():
         if tile.memory == "tmem" and not is_whole(tile) and (cause := _unaligned_start(tile)):
@@ -66,7 +61,7 @@ def _columns(tile: Tile) -> set[int]:
     return {place % TMEM_LANE_STRIDE // WORD_BITS for place in places}
 
 
-def instruction_problems(program: Program) -> Iterator[Problem]:
+def instruction_problems(program: ir.Program) -> Iterator[Problem]:
     """For views that start well, but whose width or register layout splits them at another column."""
     for access in program.instructions:
         for effect in access.effects:

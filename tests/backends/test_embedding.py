@@ -249,6 +249,25 @@ def test_emit_runs_a_plan_that_was_made_beforehand():
     assert_array_equal(run(body, [a], [np.zeros((32, 128), np.float32)], shape((4096,)))[0], a[:, 32:].T)
 
 
+@pytest.mark.parametrize("planned_with_barrier", [False, True])
+def test_emit_arrives_at_a_barrier(planned_with_barrier):
+    a = numbers((128, 64), BF16, limit=4)
+    tile = la.SmemTile(a.shape, "bf16", (8, 64), 128, name="a")
+    square = la.plan(la.Mma(la.TmemTile((128, 128), "f32"), tile, tile.T, False), barrier=planned_with_barrier)
+
+    def body(ctx, a_ref, out, scratch):
+        shared, barrier, d = scratch
+        lam.copy(a_ref, lam.view(shared, swizzle=128))
+        mgpu.commit_shared()
+        lam.emit(square, a=shared, d=d, barrier=barrier)
+        barrier.wait(orders_tensor_core=True)
+        lam.copy(d, out)
+
+    scratch = [shape(mgpu.tile_shape(a.shape, (8, 64)), BF16), mgpu.Barrier(1), mgpu.TMEM((128, 128), np.float32)]
+    (out,) = run(body, [a], [np.zeros((128, 128), np.float32)], scratch)
+    assert_array_equal(out, a.astype(np.float32) @ a.astype(np.float32).T)
+
+
 def test_a_pair_of_blocks_multiplies_together():
     a, b = numbers((2, 128, 64), BF16, limit=4), numbers((2, 32, 64), BF16, seed=1, limit=4)
     left, right = (la.SmemTile((rows, 64), "bf16", (8, 64), 128, cta_split=0) for rows in (256, 64))

@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
+from layoutalg import ir
 from layoutalg.diagnostics import Problem
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.targets import Target
 from layoutalg.ir.naming import OperationT
-
-if TYPE_CHECKING:
-    from layoutalg.ir.instructions import Address, Instruction
 
 DecisionT = TypeVar("DecisionT")
 
@@ -49,7 +47,7 @@ class RegisterFile:
 class Expansion(NamedTuple):
     """One operation's instructions, the lines that `Plan.explain` prints for them, and the scratch that they use."""
 
-    instructions: Sequence[Instruction]
+    instructions: list[ir.Instruction]
     notes: Sequence[str] = ()
     scratch_bytes: int = 0
 
@@ -76,6 +74,6 @@ class Lowering(ABC, Generic[OperationT, DecisionT]):
         """Whether a kernel with `op` needs control memory: an mbarrier, and a slot for the address of its TMEM."""
         return any(tile.memory == "tmem" for tile in op.tiles.values())
 
-    def signalling(self, body: Sequence[Instruction], barrier: Address, setting: Setting) -> Sequence[Instruction]:
+    def signalling(self, body: list[ir.Instruction], barrier: ir.Address, setting: Setting) -> list[ir.Instruction]:
         """A bare operation's instructions, changed so that they arrive at the caller's mbarrier when they finish."""
         raise BAD_ARGUMENT.error("barrier= is for an MMA or a tcgen05.cp; this operation has finished when it returns")

@@ -8,20 +8,18 @@ that starts 0, 64 and 128 put an MMA's A at bytes 32, 8224 and 16416. Its addres
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import attrs
 
 from layoutalg import ir
 from layoutalg.diagnostics import Problem, Report
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
 from layoutalg.ir.naming import OperationT, with_names
-from layoutalg.planning import dynamic, lowerings
+from layoutalg.planning import dynamic, movement
 from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, RegisterFile, Setting
 from layoutalg.planning.moves import MAX_STARTS
-
-if TYPE_CHECKING:
-    from layoutalg.ir.instructions import Address, Instruction
 
 CoverT = TypeVar("CoverT")
 
@@ -41,7 +39,7 @@ class DescriptorLowering(Lowering[OperationT, Covered[CoverT]]):
         """Adds to `problems`. The cover is whole only if none of them is an error."""
 
     @abstractmethod
-    def instructions(self, op: OperationT, cover: CoverT, setting: Setting) -> list[Instruction]:
+    def instructions(self, op: OperationT, cover: CoverT, setting: Setting) -> list[ir.Instruction]:
         """Lists a whole cover. It may have been made before the tiles were named, so names come from `op`."""
 
     def check(self, op: OperationT, setting: Setting) -> Choice[Covered[CoverT]]:
@@ -78,16 +76,24 @@ class DescriptorLowering(Lowering[OperationT, Covered[CoverT]]):
                 offsets[name].append(moved_offsets)
         return Choice(problems, Covered(at_zero, offsets))
 
-    def _outline(self, op: OperationT, cover: CoverT, setting: Setting) -> tuple[list[Instruction], list[int]]:
-        return lowerings.issuing.without_offsets(self.instructions(with_names(op), cover, setting))
+    def _outline(self, op: OperationT, cover: CoverT, setting: Setting) -> tuple[list[ir.Instruction], list[int]]:
+        """The instructions with the offset of every address left out, and those offsets in order."""
+        from layoutalg.ir.instructions import with_offsets  # noqa: PLC0415 - slows the first answer
+
+        offsets: list[Any] = []
+        return [with_offsets(one, offsets.append) for one in self.instructions(with_names(op), cover, setting)], offsets
 
     def expand(self, op: OperationT, decision: Covered[CoverT], setting: Setting, registers: RegisterFile) -> Expansion:
-        instructions = self.instructions(dynamic.at_starts(op, {}), decision.cover, setting)
-        for name, moving in dynamic.variables([op]).items():
-            instructions = lowerings.issuing.at_any_start(instructions, moving, decision.offsets[name])
-        issued = lowerings.issuing.by_one_thread(instructions, setting.cta_group)
-        return Expansion(issued, ["asynchronous, and issued by one thread"])
+        from layoutalg.ir import index, instructions  # noqa: PLC0415 - slows the first answer
 
-    def signalling(self, body: Sequence[Instruction], barrier: Address, setting: Setting) -> Sequence[Instruction]:
+        body = self.instructions(dynamic.at_starts(op, {}), decision.cover, setting)
+        for name, moving in dynamic.variables([op]).items():
+            by_address = zip(*decision.offsets[name], strict=True)
+            terms = iter([movement.of_start(moving, [offset - each[0] for offset in each]) for each in by_address])
+            body = [instructions.with_offsets(one, lambda at: index.binary("+", at, next(terms))) for one in body]  # noqa: B023
+        when = index.issuer(setting.cta_group)
+        return Expansion([attrs.evolve(one, when=when) for one in body], ["asynchronous, and issued by one thread"])
+
+    def signalling(self, body: list[ir.Instruction], barrier: ir.Address, setting: Setting) -> list[ir.Instruction]:
         """A commit covers only the work of its own thread, so the issuer makes it."""
         return [*body, ir.Commit(barrier, setting.cta_group, when=body[-1].when)]

@@ -1,1 +1,0 @@
-from . import issuing as issuing
