@@ -1,31 +1,20 @@
-"""What a plan promises to whoever runs it, apart from its results."""
+"""What a plan promises to whoever runs it, apart from its results.
+
+`ir.validation` says whether a plan's buffers and fragments are those of its operations. The checks here add what a
+run on the simulator would not show, or would show only by luck.
+"""
 
 from __future__ import annotations
 
 from layoutalg.hardware.memory import TMEM_COLUMNS, VECTOR_BYTES
-from layoutalg.ir.accesses import Threads
-from layoutalg.ir.instructions import (
-    Barrier,
-    Extremum,
-    Instruction,
-    Reduce,
-    Store,
-    StoreMatrix,
-    TmemAllocate,
-    TmemCopy,
-    TmemLoadReduce,
-    TmemMma,
-)
+from layoutalg.ir import instructions as ir
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy, Operation, ReduceLoad
 from layoutalg.ir.plan import Plan
-from layoutalg.ir.program import SCRATCH, Program
-from layoutalg.tiles import DynamicSlice, Fragment, Tile
-from layoutalg.tiles.tile import is_whole
-
-
-class Mismatch(Exception):
-    """A plan does not do what its operation says."""
+from layoutalg.ir.program import MBARRIER, SCRATCH, Program
+from layoutalg.ir.validation import validate_signature
+from layoutalg.tiles import DynamicSlice, Fragment, Tile, TmemTile
+from layoutalg.verify.accesses import ASYNCHRONOUS, Mismatch as Mismatch, addresses_of, thread_values, with_steps
 
 
 def variables_of(plan: Plan) -> dict[str, DynamicSlice]:
@@ -33,85 +22,75 @@ def variables_of(plan: Plan) -> dict[str, DynamicSlice]:
     return {span.dynamic.name: span.dynamic for span in spans if span.dynamic}
 
 
-def wholes_of(plan: Plan) -> dict[str, Tile]:
+def parents_of(plan: Plan) -> dict[str, Tile]:
+    """The whole tile behind each name that the operations use."""
     return {name_of(tile): tile.parent for op in plan.operations for tile in op.tiles.values()}
 
 
 def check_interface(plan: Plan) -> None:
-    """A stored plan may have been edited, so its parts must first be seen to fit its operation."""
-    program, tiles = plan.program, wholes_of(plan)
-    buffers = {buffer.name: buffer for buffer in program.buffers}
-    for name, tile in tiles.items():
-        if tile.memory == "registers":
-            continue
-        buffer = buffers.get(name)
-        size = getattr(tile, "columns", None) or getattr(tile, "nbytes")  # noqa: B009
-        if buffer is None or buffer.space != tile.memory or not size <= buffer.size < size + VECTOR_BYTES:
-            raise Mismatch(f'no buffer fits the tile "{name}"')
-        if buffer.alignment != getattr(tile, "alignment", buffer.alignment):
-            raise Mismatch(f'the buffer of "{name}" does not have the tile\'s alignment')
-    if program.cta_group == 1 and any(tile.cta_split is not None for tile in tiles.values()):
-        raise Mismatch("a tile is split between two CTAs, and the program is for one")
+    """A stored plan may have been edited, so its parts must first be seen to fit its operations."""
+    validate_signature(plan)
+    _check_sizes(plan)
+    for step, site, instruction in with_steps(plan):
+        if not _computes_as(instruction, plan.operations[step]):
+            raise Mismatch(f"instruction {site} ({instruction.opcode}) does not compute what its operation does")
+    if not plan.program.standalone:
+        if [step.stop for step in plan.steps] != [len(plan.instructions)]:
+            raise Mismatch("there are instructions after the operation's end")
+        _check_embedding(plan.program)
+
+
+def _check_sizes(plan: Plan) -> None:
+    """Each fragment has its number of registers, and each TMEM tile its columns, inside the allocation."""
+    program, tiles = plan.program, parents_of(plan)
     for binding in (*program.inputs, *(binding for step in plan.steps for binding in step.outputs)):
         if not isinstance(held := tiles.get(binding.name), Fragment) or held.registers != len(binding.registers):
             raise Mismatch(f'{len(binding.registers)} registers cannot hold a fragment "{binding.name}"')
-    for op, step in zip(plan.operations, plan.steps, strict=True):
-        if {binding.name for binding in step.outputs} != {
-            tile.name for tile in op.writes if tile.memory == "registers"
-        }:
-            raise Mismatch("a step does not bind the fragments that its operation writes")
-    begins = (0, *(step.stop for step in plan.steps))
-    for op, begin, step in zip(plan.operations, begins, plan.steps, strict=False):
-        for site, instruction in enumerate(program.instructions[begin : step.stop], begin):
-            if not _computes_as(instruction, op):
-                raise Mismatch(f"instruction {site} ({instruction.opcode}) does not compute what its operation does")
-    if not program.standalone:
-        [op], [step] = plan.operations, plan.steps
-        needed = {t.name for t in _needing_values(op) if t.memory == "registers" and t.storage.value is None}
-        if needed != {binding.name for binding in program.inputs} or program.outputs != step.outputs:
-            raise Mismatch("the inputs and outputs are not the operation's fragments")
-        if step.stop != len(program.instructions):
-            raise Mismatch("there are instructions after the operation's end")
-        _check_embedding(program)
-    columns = next((step.columns for step in program.instructions if isinstance(step, TmemAllocate)), TMEM_COLUMNS)
+    allocated = next((each.columns for each in plan.instructions if isinstance(each, ir.TmemAllocate)), TMEM_COLUMNS)
     for buffer in program.buffers:
-        if buffer.space == "tmem" and (buffer.offset & 0xFFFF) + buffer.size > min(columns, TMEM_COLUMNS):
-            raise Mismatch(f'the tile "{buffer.name}" ends past the {columns} columns that are allocated')
+        if isinstance(tile := tiles.get(buffer.name), TmemTile):
+            if not tile.columns <= buffer.size < tile.columns + VECTOR_BYTES:
+                raise Mismatch(f'no buffer fits the tile "{buffer.name}"')
+            if (buffer.offset & 0xFFFF) + buffer.size > allocated:
+                raise Mismatch(f'the tile "{buffer.name}" ends past the {allocated} columns that are allocated')
 
 
-def _computes_as(instruction: Instruction, op: Operation) -> bool:
+def _computes_as(instruction: ir.Instruction, op: Operation) -> bool:
     """Two kinds of reduction agree on many numbers, so the kind is read from the instruction and not left to them."""
-    if isinstance(instruction, Extremum | TmemLoadReduce):
+    if isinstance(instruction, ir.Extremum | ir.TmemLoadReduce):
         return (
             isinstance(op, ReduceLoad)
             and (instruction.reduce, instruction.dtype) == (op.reduce, op.src.dtype)
             and instruction.propagate_nan == op.propagate_nan
-            and getattr(instruction, "absolute", op.absolute) == op.absolute
+            and (isinstance(instruction, ir.Extremum) or instruction.absolute == op.absolute)
         )
     if not isinstance(op, Copy) or op.reduce is None:  # narrow elements are stored by clearing and setting bits
-        return not isinstance(instruction, Reduce) or instruction.reduce in ("and", "or")
-    if isinstance(instruction, Store | StoreMatrix):
+        return not isinstance(instruction, ir.Reduce) or instruction.reduce in ("and", "or")
+    if isinstance(instruction, ir.Store | ir.StoreMatrix):
         return instruction.address.buffer != op.dst.name
-    if not isinstance(instruction, Reduce):
+    if not isinstance(instruction, ir.Reduce):
         return True
-    element, named = op.dst.storage.element, str(instruction.dtype).removesuffix("x2")
+    element = op.dst.storage.element
     signless = element.category != "float" and op.reduce not in ("min", "max")
     types = [f"{letter}{element.bits}" for letter in "bsu"] if signless else [element.name]
-    return instruction.reduce == op.reduce and named in types
+    return instruction.reduce == op.reduce and instruction.dtype.removesuffix("x2") in types
 
 
 def _check_embedding(program: Program) -> None:
-    """The caller commits from the first thread, and may reuse the scratch at once."""
-    threads = Threads(program.cta_group, program.variables)
-    for when in {step.when for step in program.instructions if isinstance(step, TmemCopy | TmemMma)}:
-        if threads.values(when).nonzero()[0].tolist() != [0]:
-            raise Mismatch("asynchronous work is not issued by the first thread alone")
-    for step in reversed(program.instructions):
-        if isinstance(step, Barrier) and step.when == 1:
+    """A bare operation is committed by the first thread, once, and its caller may reuse the scratch at once.
+
+    The commit is the plan's last instruction if the plan has its caller's mbarrier. Otherwise it is the caller's.
+    """
+    names, instructions = {buffer.name for buffer in program.buffers}, program.instructions
+    commits = [(site, i.address, i.cta_group) for site, i in enumerate(instructions) if isinstance(i, ir.Commit)]
+    closing = (len(instructions) - 1, ir.Address("shared", MBARRIER, 0), program.cta_group)
+    if commits != ([closing] if MBARRIER in names else []):
+        raise Mismatch("it must commit once, at its end, if it has its caller's mbarrier, and otherwise never")
+    predicates = {each.when for each in instructions if isinstance(each, (*ASYNCHRONOUS, ir.Commit))}
+    if any(issues.nonzero()[0].tolist() != [0] for issues in thread_values(program, predicates)):
+        raise Mismatch("asynchronous work is not issued by the first thread alone")
+    for instruction in reversed(instructions if SCRATCH in names else ()):
+        if isinstance(instruction, ir.Barrier) and instruction.when == 1:
             break
-        if getattr(getattr(step, "address", None), "buffer", None) == SCRATCH:
+        if any(address.buffer == SCRATCH for address in addresses_of(instruction)):
             raise Mismatch("no barrier follows the last use of the scratch")
-
-
-def _needing_values(op: Operation) -> list[Tile]:
-    return [*op.reads, *(tile for tile in op.writes if not is_whole(tile))]

@@ -4,10 +4,15 @@ An address such as `thread * 16 + (j / 8) * 256` is a sum. Each term must depend
 nothing else. The terms of `j` then move all threads alike, and by an amount that is compared with what the view's
 layout says. Where both are linear in `j`, a few starts settle it. Otherwise both are evaluated at all of them, which
 is arithmetic on one array and no simulation.
+
+Take the view `tile[:, j : j + 8]`, where `j` is a multiple of 8 and each 8 columns of the tile lie 256 bytes after
+the last. The starts 0, 8 and 16 move the view by 0, 256 and 512 bytes. The term `(j / 8) * 256` gains the same
+amounts, so the address above follows the view.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,6 +27,7 @@ from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.values import Array
 from layoutalg.tiles import Tile
 from layoutalg.tiles.views import Span
+from layoutalg.verify.accesses import addresses_of, jumps_of, writes_to
 from layoutalg.verify.interface import variables_of
 from layoutalg.verify.places import along
 
@@ -33,7 +39,7 @@ class Unproved(Exception):
     """The program is not of the form that the proof covers. It may still be right."""
 
 
-class Touch(NamedTuple):
+class MovingAccess(NamedTuple):
     """Instruction `site`, of operation `step`, uses `address`, which moves as `view` does."""
 
     site: int
@@ -41,14 +47,7 @@ class Touch(NamedTuple):
     instruction: ir.Instruction
     address: ir.Address
     view: Tile
-
-
-def addresses_of(instruction: ir.Instruction) -> Iterator[ir.Address]:
-    for operand in attrs.astuple(instruction, recurse=False):
-        if isinstance(operand, ir.SharedMatrix):
-            yield operand.address
-        elif isinstance(operand, ir.Address):
-            yield operand
+    writes: bool
 
 
 def _terms(index: Index) -> list[Index]:
@@ -61,15 +60,13 @@ def moves_at(view: Tile, name: str, starts: Array) -> Array:
     storage, total = view.storage, np.zeros_like(starts)
     for span in view.spans:
         if span.dynamic and span.dynamic.name == name:
-            digits = storage.layout.digits[span.axis]
-            total += along(digits, starts + span.start) - along(digits, np.array(span.start))
-    if view.memory == "tmem":
-        bits, unit = 1, WORD_BITS
-    else:
-        bits, unit = (8, 128) if storage.padded else (storage.element.bits, 8)
-    if (total * bits % unit).any():
+            total += along(view, span.axis, starts + span.start) - along(view, span.axis, np.array(span.start))
+    # The layout counts bits in TMEM, and elements elsewhere. A padded tile can move only by whole runs of 16 bytes.
+    bits = total * (1 if view.memory == "tmem" else 8 if storage.padded else storage.element.bits)
+    unit = WORD_BITS if view.memory == "tmem" else 8
+    if (bits % (128 if storage.padded and view.memory != "tmem" else unit)).any():
         raise Unproved
-    return total * bits // (WORD_BITS if view.memory == "tmem" else 8)
+    return np.asarray(bits // unit)
 
 
 def _has_one_stride(view: Tile, span: Span) -> bool:
@@ -78,7 +75,7 @@ def _has_one_stride(view: Tile, span: Span) -> bool:
 
 
 class Motion:
-    """Raises `Unproved`, or lists in `touches` the accesses to every buffer that has a moving view.
+    """Raises `Unproved`, or lists in `accesses` the accesses to every buffer that has a moving view.
 
     `samples` has the starts of each variable that stand for all, and `moves` each view's movement at those.
     """
@@ -88,27 +85,30 @@ class Motion:
         self._names: dict[Index, frozenset[str]] = {}
         self._sums: dict[tuple[Index, ...], Array] = {}
         views = {tile: None for op in plan.operations for tile in op.tiles.values() if tile.memory != "registers"}
-        used = [(site, step, at) for site, step in enumerate(plan.instructions) for at in addresses_of(step)]
-        self._irregular: set[str] = set()
+        self._nonlinear: set[str] = set()  # the variables for which no sample will do
         for instruction in plan.instructions:
             self._check_form(instruction)
         for view in views:
             self._check_windows(view)
         self.samples = {name: self._sample(name) for name in self.variables}
         self.moves = {view: self._moves_of(view) for view in views}
-        moving_buffers = {view.name for view in views if self.moves[view]}
+        self.accesses = list(self._moving_accesses(plan))
+
+    def _moving_accesses(self, plan: Plan) -> Iterator[MovingAccess]:
+        """Pairs each address in a buffer that has a moving view with a view that it follows."""
+        moving_buffers = {view.name for view, moves in self.moves.items() if moves}
         stops = [step.stop for step in plan.steps]
-        self.touches: list[Touch] = []
-        for site, instruction, address in used:
-            if address.buffer in moving_buffers:
-                step = int(np.searchsorted(stops, site, "right"))
-                tiles = plan.operations[step].tiles.values() if step < len(stops) else ()
-                view = next((t for t in tiles if t.name == address.buffer and self._follows(address, t)), None)
-                if view is None:
+        for site, instruction in enumerate(plan.instructions):
+            for address in addresses_of(instruction):
+                if address.buffer in moving_buffers:
+                    step = bisect_right(stops, site)
+                    tiles = plan.operations[step].tiles.values() if step < len(stops) else ()
+                    view = next((t for t in tiles if t.name == address.buffer and self._follows(address, t)), None)
+                    if view is None:
+                        raise Unproved
+                    yield MovingAccess(site, step, instruction, address, view, writes_to(instruction, address))
+                elif any(map(self._starts_in, [address.offset, *(jump.count for jump in jumps_of(address))])):
                     raise Unproved
-                self.touches.append(Touch(site, step, instruction, address, view))
-            elif any(self._starts_in(index) for index in _indices_of(address)):
-                raise Unproved
 
     def every_start(self, name: str) -> Array:
         moving = self.variables[name]
@@ -118,7 +118,7 @@ class Motion:
 
     def _sample(self, name: str) -> Array:
         moving = self.variables[name]
-        if name in self._irregular or moving.max_start <= _LINEAR_SAMPLE * moving.multiple_of:
+        if name in self._nonlinear or moving.max_start <= _LINEAR_SAMPLE * moving.multiple_of:
             return self.every_start(name)
         return np.append(np.arange(_LINEAR_SAMPLE) * moving.multiple_of, moving.max_start)
 
@@ -127,15 +127,14 @@ class Motion:
         return {name: some for name, some in moves.items() if some.any()}
 
     def _names_in(self, index: Index) -> frozenset[str]:
+        """The variables that an expression depends on. Expressions share their parts, so answers are kept."""
         if isinstance(index, int):
             return frozenset()
+        if isinstance(index, Variable):
+            return frozenset([index.name])
         if index not in self._names:
-            if isinstance(index, Variable):
-                self._names[index] = frozenset([index.name])
-            elif isinstance(index, Binary):
-                self._names[index] = self._names_in(index.left) | self._names_in(index.right)
-            else:
-                self._names[index] = self._names_in(index.index)
+            parts = (index.left, index.right) if isinstance(index, Binary) else (index.index,)
+            self._names[index] = frozenset().union(*map(self._names_in, parts))
         return self._names[index]
 
     def _starts_in(self, index: Index) -> set[str]:
@@ -147,41 +146,38 @@ class Motion:
         if any(isinstance(each, Variable | Binary | Lookup) and self._starts_in(each) for each in operands):
             raise Unproved
         for address in addresses_of(instruction):
-            if isinstance(address, ir.FarAddress):
-                terms = [jump.count for jump in address.jumps]
-                if self._starts_in(address.offset):  # a sum that wraps, inside one that does not
-                    raise Unproved
-            else:
-                terms = _terms(address.offset)
+            is_far = isinstance(address, ir.FarAddress)
+            if is_far and self._starts_in(address.offset):  # a sum that wraps, inside one that does not
+                raise Unproved
+            terms = [jump.count for jump in jumps_of(address)] if is_far else _terms(address.offset)
             for term in filter(self._starts_in, terms):
                 if len(self._names_in(term)) > 1:
                     raise Unproved
                 if not self._is_linear(term):
-                    self._irregular |= self._starts_in(term)
+                    self._nonlinear |= self._starts_in(term)
 
     def _is_linear(self, term: Index) -> bool:
+        """Whether a term of one start grows by the same amount from each start to the next."""
         match term:
             case int() | Variable():
                 return True
             case Binary("/", Variable(name), int(divisor)):
                 return divisor > 0 and self.variables[name].multiple_of % divisor == 0
-            case Binary("*", left, int()):
-                return self._is_linear(left)
-            case Binary("+", left, right):
+            case Binary("*", left, int() as right) | Binary("+", left, right):
                 return self._is_linear(left) and self._is_linear(right)
         return False
 
     def _check_windows(self, view: Tile) -> None:
-        """All the elements of a view must move alike."""
+        """All the elements of a view must move alike: the steps between them are the same at every start."""
         for span in view.spans:
             if span.dynamic and span.dynamic.max_start and not _has_one_stride(view, span):
-                self._irregular.add(span.dynamic.name)
+                self._nonlinear.add(span.dynamic.name)
                 digits, starts = view.storage.layout.digits[span.axis], self.every_start(span.dynamic.name)
                 period = view.storage.layout.shape[span.axis] // digits[-1][0]
                 firsts = np.unique((starts + span.start) % period)
                 if len(firsts) * span.size > MAX_LISTED:
                     raise Unproved
-                steps = np.diff(along(digits, firsts[:, None] + np.arange(span.size)))
+                steps = np.diff(along(view, span.axis, firsts[:, None] + np.arange(span.size)))
                 if (steps != steps[0]).any():
                     raise Unproved
 
@@ -197,18 +193,14 @@ class Motion:
         return self._sums[terms]
 
     def _follows(self, address: ir.Address, view: Tile) -> bool:
+        """Whether each start moves the address as far as it moves the view. Offsets wrap at 32 bits; jumps do not."""
         for name, starts in self.samples.items():
-            error = np.zeros_like(starts) - self.moves[view].get(name, 0)
-            if isinstance(address, ir.FarAddress):
-                for jump in address.jumps:
-                    if name in self._names_in(jump.count):
-                        error += self._growth(name, (jump.count,)) * jump.stride
-            elif terms := tuple(term for term in _terms(address.offset) if name in self._names_in(term)):
+            error: Array = np.zeros_like(starts) - self.moves[view].get(name, 0)
+            for jump in jumps_of(address):
+                if name in self._names_in(jump.count):
+                    error += self._growth(name, (jump.count,)) * jump.stride
+            if terms := tuple(term for term in _terms(address.offset) if name in self._names_in(term)):
                 error = (error + self._growth(name, terms)) & WORD_MASK
             if error.any():
                 return False
         return True
-
-
-def _indices_of(address: ir.Address) -> list[Index]:
-    return [address.offset, *(jump.count for jump in (address.jumps if isinstance(address, ir.FarAddress) else ()))]

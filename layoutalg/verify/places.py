@@ -1,4 +1,9 @@
-"""Where a tile's elements are, worked out from its layout's digits. The planner has its own code for this.
+"""Where a tile's elements are, worked out from its layout's digits. The planner has its own code for this, on purpose.
+
+A layout's value is its offset, plus each digit of each coordinate times that digit's stride, passed through its xor.
+Take a (16, 16) tile that is stored as 8x8 blocks. Its rows have the digits ((8, 8), (2, 128)) as (extent, stride), and
+its columns ((8, 1), (2, 64)). Row 9 has the digits (1, 1) and column 10 has (2, 1), so the element (9, 10) is number
+8 + 128 + 2 + 64 = 202 of the buffer.
 
 Every table here has the size of the view, whatever the size of its parent.
 """
@@ -10,19 +15,25 @@ from math import prod
 
 import numpy as np
 
-from layoutalg.algebra.layout import Digits
 from layoutalg.diagnostics.rules.algebra import TOO_LARGE
-from layoutalg.hardware.memory import THREADS
 from layoutalg.sim.machine.values import Array
 from layoutalg.tiles import Tile
+from layoutalg.tiles.tile import rebuild
+from layoutalg.tiles.views import Span
 
 MAX_ELEMENTS = 1 << 27
 
 
-def along(digits: Digits, coordinates: Array) -> Array:
-    """What each coordinate of one axis adds to a layout's value."""
+def at_starts(view: Tile, starts: dict[str, int]) -> Tile:
+    """The static view that `view` is at these run-time starts."""
+    spans = (Span(s.axis, s.start + starts[s.dynamic.name], s.size) if s.dynamic else s for s in view.spans)
+    return rebuild(type(view), view.storage, view.recipe, tuple(spans))
+
+
+def along(tile: Tile, axis: int, coordinates: Array) -> Array:
+    """What each coordinate of one input of the tile's layout adds to its value, before the xor."""
     total, place = np.zeros_like(coordinates), 1
-    for extent, stride in digits:
+    for extent, stride in tile.storage.layout.digits[axis]:
         total += coordinates // place % extent * stride
         place *= extent
     return total
@@ -33,11 +44,11 @@ def _values(tile: Tile, axes: Sequence[tuple[int, Array]]) -> Array:
     layout = tile.storage.layout
     plain = np.array(layout.offset, np.int64)
     for axis, coordinates in axes:
-        plain = plain[..., None] + along(layout.digits[axis], coordinates)
-    flips = [(bit, image ^ 1 << bit) for bit, image in enumerate(layout.xor) if image != 1 << bit]
+        plain = plain[..., None] + along(tile, axis, coordinates)
     values = plain
-    for bit, flip in flips:
-        values = values ^ (plain >> bit & 1) * flip
+    for bit, image in enumerate(layout.xor):  # a set bit is replaced by its image
+        if flip := image ^ 1 << bit:
+            values = values ^ (plain >> bit & 1) * flip
     return values
 
 
@@ -52,20 +63,21 @@ def bit_addresses(tile: Tile) -> Array:
     if prod(size for *_, size in axes) > MAX_ELEMENTS:
         raise TOO_LARGE.error(f"a table holds at most {MAX_ELEMENTS} elements, and this tile has {tile.size}")
     grid = [(axis, np.arange(start, start + size)) for axis, start, size in axes]
-    if len(storage.layout.digits) > rank:
+    if len(storage.layout.digits) > rank:  # the layout's extra input counts the copies of each element
         values = _values(tile, [(rank, np.arange(storage.layout.shape[rank])), *grid])
     else:
         values = _values(tile, grid)[None]
     bits = storage.element.bits
     if storage.memory == "tmem":
         return values + 2 if storage.padded and bits == 4 else values  # e2m1 takes bits 2 to 5 of its byte
+    # A padded tile has 16 elements at the start of each 128 bits.
     return values // 16 * 128 + values % 16 * bits if storage.padded else values * bits
 
 
 def held_elements(tile: Tile) -> Array:
     """For each [thread, slot] of a fragment, the row-major number of its element in one CTA's view, or -1."""
     slots, lanes, warps = (np.arange(extent) for extent in tile.storage.layout.shape)
-    held = _values(tile, [(2, warps), (1, lanes), (0, slots)]).reshape(THREADS, -1)
+    held = _values(tile, [(2, warps), (1, lanes), (0, slots)]).reshape(-1, len(slots))
     if [(span.axis, span.size) for span in tile.spans] == list(enumerate(tile.storage.shape)):
         return held
     whole = [_extent_in_cta(tile, axis, extent) for axis, extent in enumerate(tile.storage.shape)]

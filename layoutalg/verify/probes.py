@@ -6,19 +6,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.hardware.bits import raw_dtype, read_bits, write_bits
-from layoutalg.hardware.memory import THREADS, TMEM_COLUMNS, TMEM_LANE_STRIDE, WORD_BITS
+from layoutalg.hardware.memory import TMEM_COLUMNS, TMEM_LANE_STRIDE, WORD_BITS
 from layoutalg.ir.naming import name_of
 from layoutalg.sim.machine.pages import Pages
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.plan.run import ProgramRun
 from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import is_whole
 from layoutalg.verify.places import bit_addresses, held_elements
 
-Array = NDArray[Any]
 DEVICES = 2  # behind a multimem pointer, unless the caller says otherwise
 _DENSE_BYTES = 16  # for each element: a buffer with more is mostly gaps
 _LANE_BITS = TMEM_COLUMNS * WORD_BITS
@@ -72,36 +71,33 @@ class Probes:
         if tile.memory == "registers":
             self._write_fragment(tile, raw)
             return
-        bits = tile.storage.element.bits
-        ones = np.full((), (1 << bits) - 1, raw.dtype)
-        places = self._addresses(tile)
+        places, bits = self._addresses(tile), tile.storage.element.bits
         for part, on_device, data, defined in self.memories(tile):
             if device in (None, on_device):
                 if tile.memory == "tmem" and tile.storage.padded:
                     data[places >> 3], defined[places >> 3] = 0, 0xFF
                 write_bits(data, places, bits, raw[part])
-                write_bits(defined, places, bits, ones)
+                write_bits(defined, places, bits, _ones(tile))
 
     def read(self, tile: Tile) -> Iterator[tuple[Any, Array, Array, int]]:
         """For each copy: an index into the view, the values there, which of them are defined, and the device."""
-        bits = tile.storage.element.bits
         if tile.memory == "registers":
-            yield from self._read_fragment(tile)
+            yield self._read_fragment(tile)
             return
-        places = self._addresses(tile)
+        places, bits = self._addresses(tile), tile.storage.element.bits
         for part, device, data, defined in self.memories(tile):
             for copy in places:
-                yield part, read_bits(data, copy, bits), read_bits(defined, copy, bits) == (1 << bits) - 1, device
+                yield part, read_bits(data, copy, bits), read_bits(defined, copy, bits) == _ones(tile), device
 
     def undefine(self, tile: Tile) -> None:
-        places, element = self._addresses(tile), tile.storage.element
+        places = self._addresses(tile)
         for *_, defined in self.memories(tile):
-            write_bits(defined, places, element.bits, np.zeros((), raw_dtype(element)))
+            write_bits(defined, places, tile.storage.element.bits, np.zeros_like(_ones(tile)))
 
     def mask(self, tile: Tile) -> Array:
         """The bytes of the tile's memory, with the bits of its elements set."""
-        element, mask = tile.storage.element, np.zeros_like(next(self.memories(tile))[2])
-        write_bits(mask, self._addresses(tile), element.bits, np.full((), (1 << element.bits) - 1, raw_dtype(element)))
+        mask = np.zeros_like(next(self.memories(tile))[2])
+        write_bits(mask, self._addresses(tile), tile.storage.element.bits, _ones(tile))
         return mask
 
     def has_address(self, tile: Tile) -> bool:
@@ -135,64 +131,56 @@ class Probes:
     def _held(self, tile: Tile) -> Array:
         """For each thread of each CTA and each slot, the row-major number in the view of its element, or -1."""
         if (held := self._places.held.get(tile)) is None:
-            local = np.zeros((THREADS, 1), np.int64) if tile.storage.splat else held_elements(tile)
+            local = np.zeros((self.run.program.threads, 1), np.int64) if tile.storage.splat else held_elements(tile)
             if tile.cta_split is None:
                 held = np.tile(local, (self.run.program.cta_group, 1))
             else:
                 numbers = np.arange(tile.size).reshape(tile.shape)
-                held = np.concatenate(
-                    [np.where(local < 0, -1, numbers[part].reshape(-1)[local]) for part in self._parts(tile)]
-                )
+                halves = [numbers[part].reshape(-1) for part in self._parts(tile)]
+                held = np.concatenate([np.where(local < 0, -1, half[local]) for half in halves])
             self._places.held[tile] = held
         return held
 
     def _write_fragment(self, tile: Tile, raw: Array) -> None:
         held, registers = self._held(tile), self.registers[name_of(tile)]
         room = tile.storage.element.register_bits
-        values, defined = _slots(raw.reshape(-1)[held], room, len(registers)), None
-        if held.min() < 0 or held.shape[1] * room % WORD_BITS:
-            defined = _slots(np.where(held < 0, 0, np.array((1 << room) - 1, raw.dtype)), room, len(registers))
-        for at, register in enumerate(registers):
-            if defined is None:
-                self.run.set_register(register, values[at])
-            else:
-                old, old_defined = self._register(register)
-                self.run.set_register(
-                    register, values[at] & defined[at] | old & ~defined[at], defined[at] | old_defined
-                )
+        values = _to_words(raw.reshape(-1)[held], room, len(registers))
+        if held.min() >= 0 and held.shape[1] * room % WORD_BITS == 0:  # the view fills its registers
+            for register, words in zip(registers, values, strict=True):
+                self.run.set_register(register, words)
+            return
+        masks = _to_words(np.where(held < 0, 0, np.array((1 << room) - 1, raw.dtype)), room, len(registers))
+        for register, words, mask in zip(registers, values, masks, strict=True):
+            old, old_defined = self._register(register)
+            self.run.set_register(register, words & mask | old & ~mask, mask | old_defined)
 
     def _register(self, register: int) -> tuple[Array, Array]:
         try:
             return self.run.register(register)
         except LayoutError:  # an input that is being set for the first time
-            nothing = np.zeros(THREADS * self.run.program.cta_group, np.uint32)
+            nothing = np.zeros(self.run.program.threads * self.run.program.cta_group, np.uint32)
             return nothing, nothing
 
-    def _read_fragment(self, tile: Tile) -> Iterator[tuple[Any, Array, Array, int]]:
+    def _read_fragment(self, tile: Tile) -> tuple[Any, Array, Array, int]:
         held, element = self._held(tile), tile.storage.element
         mask = (1 << element.bits) - 1
         words = self.run.registers(self.registers[name_of(tile)])
-        values, defined = (
-            _elements(rows, element.register_bits)[:, : held.shape[1]] & mask for rows in (words.values, words.mask)
-        )
+        values = _to_slots(words.values, element.register_bits)[:, : held.shape[1]] & mask
+        defined = _to_slots(words.mask, element.register_bits)[:, : held.shape[1]] & mask
         inside: Any = held >= 0 if held.min() < 0 else ...
-        yield _Flat(held[inside]), values[inside].astype(raw_dtype(element), copy=False), defined[inside] == mask, 0
+        return held[inside], values[inside].astype(raw_dtype(element), copy=False), defined[inside] == mask, 0
 
 
-class _Flat:
-    """An index into a view by row-major numbers."""
-
-    def __init__(self, numbers: Array) -> None:
-        self.numbers = numbers
+def _ones(tile: Tile) -> Array:
+    return np.full((), (1 << tile.storage.element.bits) - 1, raw_dtype(tile.storage.element))
 
 
 def select(array: Array, index: Any) -> Array:
-    """The part of a view's array that an index from `Probes.read` names."""
-    part: Array = array.reshape(-1)[index.numbers] if isinstance(index, _Flat) else array[index]
-    return part
+    """The part of a view's array that an index from `Probes.read` names: slices, or row-major numbers."""
+    return np.asarray((array.reshape(-1) if isinstance(index, np.ndarray) else array)[index])
 
 
-def _slots(values: Array, bits: int, count: int) -> Array:
+def _to_words(values: Array, bits: int, count: int) -> Array:
     """[thread, slot] elements as [register, thread] words."""
     padded = np.zeros((len(values), count * WORD_BITS // bits), values.dtype)
     padded[:, : values.shape[1]] = values
@@ -202,7 +190,7 @@ def _slots(values: Array, bits: int, count: int) -> Array:
     return np.ascontiguousarray(padded.view(np.uint32).T)
 
 
-def _elements(rows: Array, bits: int) -> Array:
+def _to_slots(rows: Array, bits: int) -> Array:
     """[thread, register] words as [thread, slot] elements, with higher bits left to be masked."""
     if bits >= 8:
         return rows.view(f"u{bits // 8}")

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
+from math import ceil
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype
 from layoutalg.ir.operations import Copy, Mma, Operation, ReduceLoad
+from layoutalg.sim.machine.values import Array
 from layoutalg.tiles import Tile
 
-Array = NDArray[Any]
-_REDUCTIONS: dict[str, Any] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_REDUCTIONS: dict[str, Any] = {"add": np.add, "min": np.minimum, "max": np.maximum, **_BITWISE}
 _KEPT_PAIRS = np.array([(0, 1), (0, 2), (0, 3), (1, 2), (1, 3), (2, 3)])
 _S32 = np.iinfo(np.int32)
 _NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)  # the one that the hardware makes
@@ -33,16 +27,17 @@ def is_arithmetic(op: Operation) -> bool:
 def runs_for(op: Operation) -> int:
     """How many sets of numbers it takes for every element of the operands to decide some result."""
     if isinstance(op, ReduceLoad):
-        return -(-op.src.shape[1] // op.src.shape[0])
+        return ceil(op.src.shape[1] / op.src.shape[0])  # each row tries one column in a run
     return 3 if isinstance(op, Copy) else 1
 
 
 def numbers_for(op: Operation, role: str, random: np.random.Generator, run: int = 0) -> Array:
     """Legal values for one operand, on which the operation is exact in any order of summation."""
-    tile: Tile = getattr(op, role)
+    tile = op.tiles[role]
     element = tile.storage.element
     if isinstance(op, Copy) and run % 3:  # each side in turn gives the result alone, with all its bits in use
-        return _neutral(tile, op.reduce) if role == ("dst", "src")[run % 3 - 1] else _any_bits(tile, random)
+        neutral_role = "dst" if run % 3 == 1 else "src"
+        return _neutral(tile, op.reduce) if role == neutral_role else _any_bits(tile, random)
     if isinstance(op, ReduceLoad):
         return _rows_with_winners(op, random, run)
     if role == "metadata":
@@ -55,18 +50,17 @@ def numbers_for(op: Operation, role: str, random: np.random.Generator, run: int 
         return random.integers(-largest, largest + 1, tile.shape)
     limits = np.iinfo(element.numpy_name)
     if isinstance(op, Mma) and role == "d":  # sums that wrap or saturate, and sums that do neither
-        return random.choice([limits.min + 1000, 0, limits.max - 1000], tile.shape) + random.integers(
-            -999, 999, tile.shape
-        )
+        centres = random.choice([limits.min + 1000, 0, limits.max - 1000], tile.shape)
+        return centres + random.integers(-999, 999, tile.shape)
     return random.integers(limits.min, limits.max, tile.shape, np.dtype(element.numpy_name), endpoint=True)
 
 
 def _neutral(tile: Tile, reduce: str | None) -> Array:
+    """The values that leave the other operand of a reduction as it is."""
     element = tile.storage.element
     if element.category == "float":
         return np.full(tile.shape, {"min": np.inf, "max": -np.inf}.get(reduce or "", 0.0))
-    limits = np.iinfo(element.numpy_name)
-    zeros = np.zeros(tile.shape, element.numpy_name)
+    limits, zeros = np.iinfo(element.numpy_name), np.zeros(tile.shape, element.numpy_name)
     return ~zeros if reduce == "and" else zeros + {"min": limits.max, "max": limits.min}.get(reduce or "", 0)
 
 
@@ -95,11 +89,11 @@ def _rows_with_winners(op: ReduceLoad, random: np.random.Generator, run: int) ->
         numbers += random.integers(-1, 2, (height, 1)) << 23
     if op.src.dtype != "f32":
         return numbers + (1 << 31 if op.src.dtype == "u32" else 0)
-    missing = random.random(numbers.shape) < 0.1 / width
-    missing[rows, winners] = False
+    is_nan = random.random(numbers.shape) < 0.1 / width
+    is_nan[rows, winners] = False
     if op.propagate_nan:  # a NaN then wins, so it must stand where the winner does
-        missing = missing.any(axis=1, keepdims=True) & (np.arange(width) == winners[:, None])
-    return np.where(missing, _NAN, numbers.astype(np.float32))
+        is_nan = is_nan.any(axis=1, keepdims=True) & (np.arange(width) == winners[:, None])
+    return np.where(is_nan, _NAN, numbers.astype(np.float32))
 
 
 def results(op: Operation, operands: dict[str, Array]) -> dict[str, Array]:
@@ -107,7 +101,7 @@ def results(op: Operation, operands: dict[str, Array]) -> dict[str, Array]:
     if isinstance(op, Mma):
         return {"d": _mma(op, {role: array.astype(np.float64) for role, array in operands.items()})}
     if isinstance(op, ReduceLoad):
-        extreme = _REDUCTIONS[op.reduce] if op.propagate_nan else getattr(np, f"f{op.reduce}")
+        extreme = _REDUCTIONS[op.reduce] if op.propagate_nan else {"min": np.fmin, "max": np.fmax}[op.reduce]
         rows = extreme.reduce(np.abs(operands["src"]) if op.absolute else operands["src"], axis=1)
         return {"dst": operands["src"], "rows": np.where(np.isnan(rows), _NAN, rows) if op.propagate_nan else rows}
     assert isinstance(op, Copy)
@@ -132,11 +126,11 @@ def _mma(op: Mma, operands: dict[str, Array]) -> Array:
 
 
 def _dense(stored: Array, metadata: Array) -> Array:
+    """A sparse operand with its zeros put back. `metadata` is [row, group, kept]: the place of each kept element."""
     rows, groups, _ = metadata.shape
+    places = 4
     if stored.shape[1] == groups:  # tf32 keeps one of two, and names it by both of its halves
         metadata, places = metadata[..., :1] // 2, 2
-    else:
-        places = 4
     kept = stored.reshape(rows, groups, metadata.shape[2], -1)
     dense = np.zeros((rows, groups, places, kept.shape[3]))
     np.put_along_axis(dense, metadata[..., None], kept, axis=2)

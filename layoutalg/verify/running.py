@@ -12,13 +12,16 @@ from layoutalg.diagnostics.arguments import integer, suggestion
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, raw_dtype, to_raw
 from layoutalg.ir.naming import name_of
+from layoutalg.ir.operations import Copy, ReduceLoad
 from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.history import untouched
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.plan.run import PagedRun
 from layoutalg.tiles import DynamicSlice, GmemTile, Tile
-from layoutalg.tiles.tile import is_whole, may_overlap, pinned
-from layoutalg.verify.interface import variables_of, wholes_of
-from layoutalg.verify.probes import DEVICES, Array, Places, Probes, cut, select
+from layoutalg.tiles.tile import is_whole, may_overlap
+from layoutalg.verify.interface import parents_of, variables_of
+from layoutalg.verify.places import at_starts
+from layoutalg.verify.probes import DEVICES, Places, Probes, cut, select
 
 _COPIED_ELEMENTS = 1 << 27  # a larger input that is not written comes back as a read-only view of itself
 
@@ -32,18 +35,21 @@ def run_plan(
     hazards: bool = True,
 ) -> dict[str, Array]:
     """`simulate`, for a plan. `schedule` and `hazards` are `ProgramRun`'s."""
-    wholes, variables, standalone = wholes_of(plan), variables_of(plan), plan.program.standalone
-    visible = {name: tile for name, tile in wholes.items() if isinstance(tile, GmemTile) or not standalone}
+    parents, variables, standalone = parents_of(plan), variables_of(plan), plan.program.standalone
+    # A kernel shows only its global tiles, and a bare operation shows all.
+    visible = {name: tile for name, tile in parents.items() if isinstance(tile, GmemTile) or not standalone}
     _check_names(plan, inputs, visible, variables)
     starts = {name: integer(inputs[name], f"the start {name!r}") for name in variables}
     for name, start in starts.items():
         if start not in variables[name].starts:
             raise BAD_ARGUMENT.error(f"{name}={start} breaks the promise that it is in {variables[name].starts}")
-    views = [_simulated(pinned(tile, starts)) for op in plan.operations for tile in op.tiles.values()]
+    views = [_simulated(at_starts(tile, starts)) for op in plan.operations for tile in op.tiles.values()]
     places = Places(views)
     run = PagedRun(places.pages, plan.program, starts, devices=devices, schedule=schedule, hazards=hazards)
     probes = Probes(run, devices, places)
-    used: dict[str, set[Tile]] = {name: set() for name in wholes}
+
+    # Put the inputs in.
+    used: dict[str, set[Tile]] = {name: set() for name in parents}
     for view in views:
         used[name_of(view)].add(view)
     given = {name: _given(tile, inputs.get(name), devices) for name, tile in visible.items()}
@@ -56,6 +62,8 @@ def run_plan(
                 if name in inputs and not (_gather(probes, view, devices) == parts).all():
                     raise BAD_ARGUMENT.error(f'elements of "{name}" that share a place were given different values')
     run.finish()
+
+    # Take the results out. What no view covers stays as it was given.
     probes.registers |= {binding.name: binding.registers for binding in plan.program.outputs}
     written = {tile.name for op in plan.operations for tile in op.writes}
     arrays = {}
@@ -87,12 +95,9 @@ def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: d
     written: set[str | None] = set()
     missing = [name for name in variables if name not in inputs]
     for op in plan.operations:
-        reduced = op.writes if getattr(op, "reduce", None) else ()  # a reduction may start from zeros
-        missing += [
-            name_of(t)
-            for t in op.reads
-            if t.name in accepted and t.name not in written and t.name not in inputs and t not in reduced
-        ]
+        reduced = op.writes if isinstance(op, Copy | ReduceLoad) and op.reduce else ()  # may start from zeros
+        unset = [name_of(tile) for tile in op.reads if tile.name not in written and tile not in reduced]
+        missing += [name for name in unset if name in accepted and name not in inputs]
         written |= {tile.name for tile in op.writes}
     if missing:
         raise BAD_ARGUMENT.error(f'"{missing[0]}" is read, but the inputs have no value for it')
@@ -111,11 +116,8 @@ def _given(tile: Tile, array: ArrayLike | None, devices: int) -> Array:
 
 def _gather(probes: Probes, tile: Tile, devices: int) -> Array:
     """The tile's raw values, with a first axis of devices."""
-    raw = np.full(
-        (devices if tile.memory == "multimem" else 1, *tile.shape),
-        tile.storage.value or 0,
-        raw_dtype(tile.storage.element),
-    )
+    copies = devices if tile.memory == "multimem" else 1
+    raw = np.full((copies, *tile.shape), tile.storage.value or 0, raw_dtype(tile.storage.element))
     for index, values, _, device in probes.read(tile) if tile.storage.value is None else ():
         if tile.storage.splat:
             raw[...] = values.flat[0]

@@ -11,6 +11,9 @@ these things can still tell two starts apart, and each asks for trials of its ow
 | Whether two accesses meet                          | One for each distance at which they do with no wait between   |
 | The gaps around a window that is written in TMEM   | All, unless each column of the tile is like the others        |
 
+For example, a window of 4 rows that slides down a million rows of 32 bytes takes two trials: its first start and its
+last. Every movement is a multiple of the 16 bytes of an access, and no other view of the buffer is there to meet.
+
 Without the proof, every combination of starts is tried.
 """
 
@@ -20,26 +23,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, combinations, product
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from layoutalg.hardware.memory import LANES, THREADS, TMEM_LANE_STRIDE, VECTOR_BYTES, WORD_BITS
+from layoutalg.hardware.memory import TMEM_LANE_STRIDE, WORD_BITS
 from layoutalg.ir import instructions as ir
 from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.pages import distinct
 from layoutalg.sim.machine.values import Array
-from layoutalg.sim.plan.threads import offsets_at_rest
 from layoutalg.tiles import Tile
-from layoutalg.verify.interface import Mismatch, variables_of
-from layoutalg.verify.motion import MAX_LISTED, Motion, Touch, Unproved, moves_at
+from layoutalg.verify.accesses import ASYNCHRONOUS, Mismatch, Starts, bytes_touched, size_of
+from layoutalg.verify.interface import variables_of
+from layoutalg.verify.motion import MAX_LISTED, Motion, MovingAccess, Unproved, moves_at
 from layoutalg.verify.places import bit_addresses
 
-Starts = dict[str, int]
 MAX_TRIALS = 4096
 _TMEM_ALIGNMENT = 8  # columns: the most that any instruction is known or thought to need
 _SWIZZLE_PERIOD = 1024  # bytes: the longest that a descriptor can name
-_READS = (ir.Load, ir.LoadMatrix, ir.TmemLoad, ir.TmemLoadReduce)
-_ASYNCHRONOUS = (ir.TmemCopy, ir.TmemMma)
 
 
 def starts_to_try(plan: Plan) -> Iterator[Starts]:
@@ -50,7 +51,7 @@ def starts_to_try(plan: Plan) -> Iterator[Starts]:
     if not any(moving.max_start for moving in variables.values()):
         return
     try:
-        wanted = _merged(list(_telling_starts(plan, Motion(plan))), zeros)
+        wanted = _merged(list(_requests(plan, Motion(plan))), zeros)
     except Unproved:
         count = prod(moving.max_start // moving.multiple_of + 1 for moving in variables.values())
         if count > MAX_TRIALS:
@@ -77,10 +78,11 @@ def _merged(requests: list[Starts], zeros: Starts) -> list[Starts]:
     return [zeros | trial for trial in trials]
 
 
-def _telling_starts(plan: Plan, motion: Motion) -> Iterator[Starts]:
+def _requests(plan: Plan, motion: Motion) -> Iterator[Starts]:
+    """The starts that the table above asks for. Each request names only the variables that matter."""
     periods: dict[Tile, int] = defaultdict(int)
-    for touch in motion.touches:
-        periods[touch.view] = max(periods[touch.view], _period(touch))
+    for access in motion.accesses:
+        periods[access.view] = max(periods[access.view], _period(access))
     for view, moves in motion.moves.items():
         for extreme in (np.argmin, np.argmax):
             yield {name: int(motion.samples[name][extreme(some)]) for name, some in moves.items()}
@@ -89,31 +91,28 @@ def _telling_starts(plan: Plan, motion: Motion) -> Iterator[Starts]:
         for one, other in combinations(op.tiles.values(), 2):
             if one.name == other.name and one.memory != "registers":
                 apart = _relative_moves(one, other, motion.samples)
-                for name, moves in apart.items():
-                    yield dict.fromkeys(apart, 0) | {name: int(motion.samples[name][np.flatnonzero(moves)[0]])}
+                for name, gaps in apart.items():
+                    yield dict.fromkeys(apart, 0) | {name: int(motion.samples[name][np.flatnonzero(gaps)[0]])}
         for view in op.writes:
-            if view.memory == "tmem" and motion.moves[view] and not _has_like_columns(view.parent):
+            if view.memory == "tmem" and motion.moves[view] and not _has_uniform_columns(view.parent):
                 names = list(motion.moves[view])
                 for values in product(*(motion.every_start(name).tolist() for name in names)):
                     yield dict(zip(names, values, strict=True))
     yield from _meetings(plan, motion)
 
 
-def _period(touch: Touch) -> int:
+def _period(access: MovingAccess) -> int:
     """A movement by a multiple of this changes nothing that the instruction or the layout can see."""
-    storage = touch.view.storage
+    storage = access.view.storage
     swizzle = 1 << max(len(storage.layout.xor), max(storage.layout.xor, default=0).bit_length())
     if storage.memory == "tmem":
         return max(_TMEM_ALIGNMENT, swizzle // WORD_BITS)
-    needed = _SWIZZLE_PERIOD if isinstance(touch.instruction, _ASYNCHRONOUS) else _size(touch)
+    needed = _SWIZZLE_PERIOD if isinstance(access.instruction, ASYNCHRONOUS) else size_of(access.instruction)
     return max(needed, swizzle * (8 if storage.padded else storage.element.bits) // 8)
 
 
-def _size(touch: Touch) -> int:
-    return max(getattr(touch.instruction, "size", VECTOR_BYTES), 1)
-
-
 def _each_remainder(motion: Motion, view: Tile, period: int) -> Iterator[Starts]:
+    """One choice of starts for each remainder by `period` of the view's movement, and in TMEM for each lane."""
     found: dict[tuple[int, int], Starts] = {(0, 0): {}}
     for name, moves in motion.moves[view].items():
         lanes = (moves + (1 << 15)) >> 16 if view.memory == "tmem" else np.zeros_like(moves)
@@ -126,23 +125,17 @@ def _each_remainder(motion: Motion, view: Tile, period: int) -> Iterator[Starts]
     yield from found.values()
 
 
-def _has_like_columns(tile: Tile) -> bool:
+def _has_uniform_columns(tile: Tile) -> bool:
+    """Whether each bit of each lane that the TMEM tile uses in one column is used in all of them."""
     lanes, bits = np.divmod(distinct([bit_addresses(tile)]), TMEM_LANE_STRIDE)
     uses = np.bincount(lanes * WORD_BITS + bits % WORD_BITS)
     return bool((uses[uses > 0] == bits.max() // WORD_BITS + 1).all())
 
 
 def _relative_moves(one: Tile, other: Tile, starts: dict[str, Array]) -> dict[str, Array]:
+    """How far each start moves `one` past `other`, for the variables that do so at all."""
     moves = {name: moves_at(one, name, some) - moves_at(other, name, some) for name, some in starts.items()}
     return {name: some for name, some in moves.items() if some.any()}
-
-
-def _writes(touch: Touch) -> bool:
-    if isinstance(touch.instruction, ir.TmemMma):
-        return touch.address == touch.instruction.d
-    if isinstance(touch.instruction, ir.TmemCopy):
-        return touch.address.space == "tmem"
-    return not isinstance(touch.instruction, _READS)
 
 
 class _Waits:
@@ -156,75 +149,82 @@ class _Waits:
         self._global = self._local if plan.program.cta_group == 1 else count(ir.Barrier("cluster"))
         self._loads, self._stores = count(ir.TmemWait("ld")), count(ir.TmemWait("st"))
 
-    def phase(self, touch: Touch) -> tuple[int, ...]:
-        return tuple(counts[touch.site] for counts in (self._local, self._global, self._loads, self._stores))
+    def phase(self, access: MovingAccess) -> tuple[int, ...]:
+        """How many waits of each kind come before the access."""
+        return tuple(counts[access.site] for counts in (self._local, self._global, self._loads, self._stores))
 
-    def separate(self, earlier: Touch, later: Touch) -> bool:
-        if any(isinstance(touch.instruction, _ASYNCHRONOUS) for touch in (earlier, later)):
+    def separate(self, earlier: MovingAccess, later: MovingAccess) -> bool:
+        """Whether a wait orders the two accesses."""
+        if any(isinstance(access.instruction, ASYNCHRONOUS) for access in (earlier, later)):
             return False
-        if earlier.step == later.step and _writes(earlier):  # an operation must read its source as it was
+        if earlier.step == later.step and earlier.writes:  # an operation must read its source as it was
             return False
         if earlier.address.space == "tmem":  # a warp reaches only its own lanes
-            counts = self._stores if _writes(earlier) else self._loads
+            counts = self._stores if earlier.writes else self._loads
         else:
             counts = self._local if earlier.address.space == "shared" else self._global
         return counts[later.site] > counts[earlier.site]
 
 
 def _meetings(plan: Plan, motion: Motion) -> Iterator[Starts]:
+    """Starts at which two accesses, of which one writes, overlap with no wait between them.
+
+    Accesses of one kind to one view, between the same waits, are taken as one group.
+    """
     waits = _Waits(plan)
-    alike: dict[tuple[object, ...], list[Touch]] = defaultdict(list)
-    for touch in motion.touches:
-        alike[touch.view, touch.step, type(touch.instruction), _writes(touch), waits.phase(touch)].append(touch)
-    whole: set[tuple[Tile, Tile]] = set()  # pairs that have been tried at every distance
-    for earlier, later in combinations(alike.values(), 2):
+    groups: dict[tuple[object, ...], list[MovingAccess]] = defaultdict(list)
+    for access in motion.accesses:
+        groups[access.view, access.step, type(access.instruction), access.writes, waits.phase(access)].append(access)
+    exhausted: set[tuple[Tile, Tile]] = set()  # pairs that have been tried at every distance
+    for earlier, later in combinations(groups.values(), 2):
         first, second = earlier[0], later[0]
         views = first.view, second.view
-        if first.address.buffer != second.address.buffer or not (_writes(first) or _writes(second)):
+        if first.address.buffer != second.address.buffer or not (first.writes or second.writes):
             continue
-        if views in whole or not any(motion.moves[view] for view in views) or waits.separate(first, second):
+        if views in exhausted or not any(motion.moves[view] for view in views) or waits.separate(first, second):
             continue
         every = {name: motion.every_start(name) for name in _relative_moves(*views, motion.samples)}
         if not every:
             continue
-        if first.address.space == "tmem" or any(isinstance(t.instruction, _ASYNCHRONOUS) for t in (first, second)):
-            whole.add(views)
-            lows, highs = np.array([-(1 << 32)]), np.array([1 << 32])
+        if first.address.space == "tmem" or any(isinstance(t.instruction, ASYNCHRONOUS) for t in (first, second)):
+            exhausted.add(views)
+            distances = _Ranges(np.array([-(1 << 32)]), np.array([1 << 32]))
         else:
-            lows, highs = _meeting_distances(_bytes_of(plan, earlier), _bytes_of(plan, later))
-        yield from _at_distances(every, _relative_moves(*views, every), lows, highs)
+            distances = _meeting_distances(_bytes_of(plan, earlier), _bytes_of(plan, later))
+        yield from _at_distances(every, _relative_moves(*views, every), distances)
 
 
-def _bytes_of(plan: Plan, touches: list[Touch]) -> tuple[Array, Array]:
-    """The first and last bytes of each run that the accesses cover when all starts are 0."""
-    covered = [np.zeros(0, np.int64)]
-    for touch in touches:
-        offsets, active = offsets_at_rest(plan.program, touch.address, touch.instruction.when)
-        if isinstance(touch.instruction, ir.LoadMatrix | ir.StoreMatrix):
-            rows = 8 * len(getattr(touch.instruction, "sources", None) or ir.results_of(touch.instruction))
-            active = active & (np.arange(THREADS * plan.program.cta_group) % LANES < rows)
-        covered.append((offsets[active, None] + np.arange(_size(touch))).reshape(-1))
-    if not any(map(len, covered)):
-        return covered[0], covered[0]
-    places = distinct(covered)
-    breaks = np.diff(places) > 1
-    return places[np.append(True, breaks)], places[np.append(breaks, True)]
+class _Ranges(NamedTuple):
+    """Sorted, disjoint ranges of integers, with both ends included."""
+
+    lows: Array
+    highs: Array
 
 
-def _meeting_distances(moved: tuple[Array, Array], fixed: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Sorted, disjoint ranges, with both ends included, of the movements at which some runs overlap."""
-    if len(moved[0]) * len(fixed[0]) > MAX_LISTED:
-        return fixed[0][:1] - moved[1][-1:], fixed[1][-1:] - moved[0][:1]
-    lows = np.sort(np.subtract.outer(fixed[0], moved[1]), axis=None)
-    highs = np.sort(np.subtract.outer(fixed[1], moved[0]), axis=None)
-    if not len(lows):
-        return lows, highs
+def _bytes_of(plan: Plan, accesses: list[MovingAccess]) -> _Ranges:
+    """The bytes that the accesses cover when all starts are 0."""
+    covered = [bytes_touched(plan.program, each.instruction, each.address)[1].reshape(-1) for each in accesses]
+    places = np.unique(np.concatenate(covered))
+    return _Ranges(places[np.diff(places, prepend=-np.inf) > 1], places[np.diff(places, append=np.inf) > 1])
+
+
+def _meeting_distances(moved: _Ranges, fixed: _Ranges) -> _Ranges:
+    """The movements at which `moved` overlaps `fixed`. Bytes 0 to 15 meet bytes 64 to 79 when moved by 49 to 79."""
+    if not 0 < len(moved.lows) * len(fixed.lows) <= MAX_LISTED:  # too many pairs are covered by one range
+        return _Ranges(fixed.lows[:1] - moved.highs[-1:], fixed.highs[-1:] - moved.lows[:1])
+    lows = np.sort(np.subtract.outer(fixed.lows, moved.highs), axis=None)
+    highs = np.sort(np.subtract.outer(fixed.highs, moved.lows), axis=None)
     gaps = lows[1:] > highs[:-1]
-    return lows[np.append(True, gaps)], highs[np.append(gaps, True)]
+    return _Ranges(lows[np.append(True, gaps)], highs[np.append(gaps, True)])
 
 
-def _at_distances(starts: dict[str, Array], moves: dict[str, Array], lows: Array, highs: Array) -> Iterator[Starts]:
-    """One combination of starts for each sum of their moves that lies in one of the ranges."""
+def _at_distances(starts: dict[str, Array], moves: dict[str, Array], distances: _Ranges) -> Iterator[Starts]:
+    """One combination of starts for each sum of their moves that is among `distances`.
+
+    This is a subset sum, solved one variable at a time, the furthest moving first. `sums` holds the distinct sums so
+    far, and the same row of `chosen` holds starts that give each.
+    """
+    lows, highs = distances
     if not len(lows):
         return
     sums, chosen = np.zeros(1, np.int64), np.zeros((1, 0), np.int64)
@@ -237,6 +237,7 @@ def _at_distances(starts: dict[str, Array], moves: dict[str, Array], lows: Array
         counts = np.searchsorted(values, highs[-1] - least - sums, "right") - begins
         if counts.sum() > 8 * MAX_LISTED:
             raise Unproved
+        # Pair each sum with its `counts` values, from `begins` on.
         rows = np.repeat(np.arange(len(sums)), counts)
         columns = np.arange(len(rows)) + np.repeat(begins + counts - counts.cumsum(), counts)
         sums, kept = np.unique(sums[rows] + values[columns], return_index=True)

@@ -3,13 +3,16 @@
 A program cuts its data no finer than some grain: 16 bits if it only swaps the halves of registers, say. Each piece of
 that size gets a number of its own, never 0, which is spelled out over as many runs as it takes. Where the program
 also merges bits by `and` and `or`, each run is repeated with every bit flipped, so that each bit is seen both ways.
+
+For example, 1,000 bytes need numbers of 10 bits, and a byte holds 8. So there are two runs: one with the low byte of
+each number, and one with the high byte. Two bytes that the plan mixes up differ in at least one of them.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from math import gcd
+from math import ceil, gcd
 
 import numpy as np
 
@@ -18,10 +21,11 @@ from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import Index
 from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.values import Array
-from layoutalg.sim.plan.threads import values_at_rest
 from layoutalg.tiles import Tile
+from layoutalg.verify.accesses import thread_values, with_steps
 from layoutalg.verify.reference import is_arithmetic
 
+_TMEM_ACCESS = (ir.TmemLoad, ir.TmemStore)
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -38,33 +42,29 @@ def _grain(plan: Plan) -> int:
         elif isinstance(instruction, ir.Load | ir.Store | ir.Reduce):
             grain = gcd(grain, 8 * instruction.size)
         elif isinstance(instruction, ir.LoadMatrix | ir.StoreMatrix):
-            grain = gcd(grain, 8 if str(instruction.form).endswith("b8") else 16)
-        elif isinstance(instruction, ir.MoveMatrix) or getattr(instruction, "packed", False):
+            grain = gcd(grain, 8 if instruction.form.endswith("b8") else 16)
+        elif isinstance(instruction, ir.MoveMatrix) or (isinstance(instruction, _TMEM_ACCESS) and instruction.packed):
             grain = gcd(grain, 16)
     if selectors and grain > 8:
-        chosen = np.concatenate(values_at_rest(plan.program, selectors))
+        chosen = np.concatenate(thread_values(plan.program, selectors))
+        # Each half of a result must be one half of an operand: an even byte, and then the byte after it.
         halves = np.concatenate([chosen, chosen >> 8]) & 0x77
         grain = 16 if (halves == (halves & 6) * 0x11 + 0x10).all() else 8
     if positions:
-        grain = gcd(grain, int(np.gcd.reduce(np.concatenate(values_at_rest(plan.program, positions)))))
+        grain = gcd(grain, int(np.gcd.reduce(np.concatenate(thread_values(plan.program, positions)))))
     return grain
 
 
 def _merges_bits(plan: Plan) -> bool:
-    begins = (0, *(step.stop for step in plan.steps))
-    return any(
-        isinstance(instruction, ir.Reduce)
-        for op, begin, step in zip(plan.operations, begins, plan.steps, strict=False)
-        if not is_arithmetic(op)
-        for instruction in plan.instructions[begin : step.stop]
-    )
+    reducing = {step for step, _, instruction in with_steps(plan) if isinstance(instruction, ir.Reduce)}
+    return not all(is_arithmetic(plan.operations[step]) for step in reducing)
 
 
 class Tags:
     """Numbers the pieces of some views. It takes `runs` runs to tell them all apart."""
 
     def __init__(self, plan: Plan, views: Iterable[Tile]) -> None:
-        self._cut = _grain(plan)
+        self._program_grain = _grain(plan)
         self._repeats = 2 if _merges_bits(plan) else 1
         self._firsts: dict[Tile, int] = {}
         counts: Counter[int] = Counter()
@@ -73,16 +73,17 @@ class Tags:
             if view not in self._firsts and view.storage.value is None:
                 self._firsts[view] = counts[grain] + 1
                 counts[grain] += view.size * view.storage.element.bits // grain
-        self._digits = max((-(-count.bit_length() // grain) for grain, count in counts.items()), default=1)
+        self._digits = max((ceil(count.bit_length() / grain) for grain, count in counts.items()), default=1)
         self.runs = self._digits * self._repeats
 
     def _grain_of(self, view: Tile) -> int:
-        return gcd(self._cut, view.storage.element.bits)
+        return gcd(self._program_grain, view.storage.element.bits)
 
     def is_flipped(self, run: int) -> bool:
         return run % self._repeats == 1
 
     def of(self, view: Tile, run: int) -> Array:
+        """The raw values of a view's elements in one run."""
         element = view.storage.element
         if view.storage.value is not None:
             return np.full(view.shape, view.storage.value, raw_dtype(element))
@@ -97,5 +98,4 @@ class Tags:
         tags, *higher = numbers.astype(raw_dtype(element)).reshape(pieces, *view.shape)
         for at, piece in enumerate(higher, 1):
             tags |= piece << at * grain
-        result: Array = tags
-        return result
+        return np.asarray(tags)

@@ -1,4 +1,15 @@
-"""Running a plan on tagged elements, to see that each one arrives."""
+"""Running a plan on tagged elements, to see that each one arrives.
+
+A copy only moves bits, so what it does to one set of distinct values it does to all. Each element therefore gets a
+tag, the plan runs on the simulator, and the reference says where each tag should now be. A *trial* does this at one
+choice of run-time starts, in as many *runs* as the tags need.
+
+For example, a 2x2 source holds the tags [[1, 2], [3, 4]] and is copied to a transposed view. The reference expects
+[[1, 3], [2, 4]] in the destination's tile. A plan that forgets the transposition leaves 2 where 3 should be.
+
+Operations that compute cannot run on tags. Once their operands' tags are seen to have arrived, those are swapped for
+numbers; after the operation they are swapped back, and its result gets new tags.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +21,18 @@ import numpy as np
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype, to_raw
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Operation
-from layoutalg.ir.plan import Plan
+from layoutalg.ir.plan import Plan, Step
 from layoutalg.sim.machine.pages import distinct
+from layoutalg.sim.machine.values import Array
 from layoutalg.sim.plan.run import PagedRun
 from layoutalg.tiles import GmemTile, SmemTile, Tile
-from layoutalg.tiles.tile import is_whole, may_overlap, pinned
+from layoutalg.tiles.tile import is_whole, may_overlap
 from layoutalg.verify import reference
-from layoutalg.verify.interface import Mismatch, check_interface, wholes_of
-from layoutalg.verify.probes import DEVICES, Array, Places, Probes, cut, select
-from layoutalg.verify.starts import Starts, starts_to_try
+from layoutalg.verify.accesses import Mismatch, Starts, check_atomic_order
+from layoutalg.verify.interface import check_interface, parents_of
+from layoutalg.verify.places import at_starts
+from layoutalg.verify.probes import DEVICES, Places, Probes, cut, select
+from layoutalg.verify.starts import starts_to_try
 from layoutalg.verify.tags import Tags
 
 
@@ -36,12 +50,18 @@ def verify(plan: Plan) -> None:
         try:
             for number in range(trial.runs):
                 trial.run(number)
+            if len(plan.steps) > 1:
+                check_atomic_order(plan, starts)
         except Mismatch as error:
             where = " and ".join(f"{name} is {start}" for name, start in starts.items())
             raise Mismatch(f"where {where}, {error}" if starts else str(error)) from None
 
 
-class _Record:
+def _raw(numbers: Array, tile: Tile) -> Array:
+    return to_raw(numbers.astype(numpy_dtype(tile.storage.element)), tile.storage.element)
+
+
+class _Expected:
     """What one buffer should hold, and which of that is known, for the `views` that are watched."""
 
     def __init__(self, views: list[Tile], places: Places) -> None:
@@ -79,17 +99,16 @@ class _Trial:
 
     def __init__(self, plan: Plan, starts: Starts) -> None:
         self.plan, self.starts = plan, starts
-        self.ops = (
-            [op.map_tiles(lambda tile: pinned(tile, starts)) for op in plan.operations] if starts else plan.operations
-        )
+        self.ops = [op.map_tiles(lambda tile: at_starts(tile, starts)) if starts else op for op in plan.operations]
+        operands = [tile for op in self.ops for tile in op.tiles.values()]
         computing = [op for op in self.ops if reference.is_arithmetic(op)]
         self.computing = bool(computing)
-        self.wholes = wholes_of(plan)
-        self.places = Places(tile for op in self.ops for tile in op.tiles.values())
-        watched: dict[str, dict[Tile, None]] = {name: {} for name in self.wholes}
-        for tile in (tile for op in self.ops for tile in op.tiles.values()):
+        self.parents = parents_of(plan)
+        self.places = Places(operands)
+        watched: dict[str, dict[Tile, None]] = {name: {} for name in self.parents}
+        for tile in operands:
             watched[name_of(tile)][self._watched(tile)] = None
-        self.records = {name: _Record(list(views), self.places) for name, views in watched.items()}
+        self.expected = {name: _Expected(list(views), self.places) for name, views in watched.items()}
         self.filled = [view for views in watched.values() for view in views if self._is_filled(view)]
         retagged = [tile for op in computing for tile in op.writes if tile.memory != "registers"]
         self.tags = Tags(plan, [*self.filled, *retagged])
@@ -97,57 +116,59 @@ class _Trial:
 
     def _watched(self, tile: Tile) -> Tile:
         """A tile on the chip is watched whole. A global one, which may be huge, is watched where it is used."""
-        return tile if isinstance(tile, GmemTile) else self.wholes[name_of(tile)]
+        return tile if isinstance(tile, GmemTile) else self.parents[name_of(tile)]
 
     def _is_filled(self, tile: Tile) -> bool:
         """Whether the tile has a value before the plan starts."""
         if isinstance(tile, GmemTile) or tile.storage.value is not None:
             return True
-        program = self.plan.program
-        return not program.standalone and (
-            tile.memory != "registers" or any(b.name == tile.name for b in program.inputs)
-        )
+        is_input = any(binding.name == tile.name for binding in self.plan.program.inputs)
+        return not self.plan.program.standalone and (tile.memory != "registers" or is_input)
 
     def run(self, number: int) -> None:
         self.number, self.random = number, np.random.default_rng(number)
         run = PagedRun(self.places.pages, self.plan.program, self.starts, devices=DEVICES)
         self.probes = Probes(run, DEVICES, self.places)
-        for record in self.records.values():
+        for record in self.expected.values():
             record.forget()
         for view in self.filled:
             self._set(view, self.tags.of(view, number))
-        linear = [name for name, tile in self.wholes.items() if hasattr(tile, "nbytes") and self._is_filled(tile)]
-        before = self._defined_bytes(linear)
+        defined_before = self._defined_bytes()
         for op, step in zip(self.ops, self.plan.steps, strict=True):
-            saved = self._load_numbers(op) if reference.is_arithmetic(op) else []
-            outcome = self._outcome(op)
-            with ExitStack() as guards:
-                for tile in op.writes:
-                    if tile.memory != "registers" and self.probes.has_address(tile):
-                        if all(read.name != tile.name for read in op.reads):
-                            self.probes.undefine(tile)
-                        guards.enter_context(self._guarded(tile))
-                run.execute(step.stop)
-            self.probes.registers |= {binding.name: binding.registers for binding in step.outputs}
-            for role, raw in outcome.items():
-                self._expect(getattr(op, role), raw)
-            for tile in op.writes:
-                self._compare(self._watched(tile))
-            if reference.is_arithmetic(op):
-                self._load_tags(op, saved)
+            self._run_operation(op, step)
         run.finish()
         for view in self.filled:
             if view.memory != "registers":
                 self._compare(view)
-        if (after := self._defined_bytes(linear)) != before:
-            raise Mismatch(f'it writes outside the elements of "{next(n for n in after if after[n] != before[n])}"')
+        for name, count in self._defined_bytes().items():
+            if count != defined_before[name]:
+                raise Mismatch(f'it writes outside the elements of "{name}"')
+
+    def _run_operation(self, op: Operation, step: Step) -> None:
+        saved_tags = self._load_numbers(op) if reference.is_arithmetic(op) else []
+        outcome = self._outcome(op)
+        with ExitStack() as guards:
+            for tile in op.writes:
+                if tile.memory != "registers" and self.probes.has_address(tile):
+                    if all(read.name != tile.name for read in op.reads):
+                        self.probes.undefine(tile)
+                    if not is_whole(tile):
+                        guards.enter_context(self._guarded(tile))
+            self.probes.run.execute(step.stop)
+        self.probes.registers |= {binding.name: binding.registers for binding in step.outputs}
+        for role, raw in outcome.items():
+            self.expected[name_of(op.tiles[role])].put(op.tiles[role], raw)
+        for tile in op.writes:
+            self._compare(self._watched(tile))
+        if reference.is_arithmetic(op):
+            self._load_tags(op, saved_tags)
 
     @contextmanager
     def _guarded(self, tile: Tile) -> Iterator[None]:
-        """Sees that writing a view leaves the bits around it alone, even those that hold nothing at this start."""
-        if is_whole(tile):
-            yield
-            return
+        """Sees that writing a view leaves the bits around it alone, even those that hold nothing at this start.
+
+        Those are filled with noise for as long as the operation runs, and are undefined again afterwards.
+        """
         around = ~self.probes.mask(tile)
         if not isinstance(tile, GmemTile | SmemTile):  # the gaps of a TMEM tile are its writer's to spoil
             around &= self.probes.mask(tile.parent)
@@ -167,31 +188,27 @@ class _Trial:
                 raise Mismatch(f'it writes outside the elements of "{tile.name}" that it is asked to write')
             defined[at] &= ~blank
 
-    def _defined_bytes(self, names: list[str]) -> dict[str, int]:
+    def _defined_bytes(self) -> dict[str, int]:
+        """A write to the gaps or the padding of a shared or global tile that was full would raise its count."""
         return {
-            name: sum(int(np.count_nonzero(defined)) for *_, defined in self.probes.memories(self.wholes[name]))
-            for name in names
+            name: sum(int(np.count_nonzero(defined)) for *_, defined in self.probes.memories(tile))
+            for name, tile in self.parents.items()
+            if isinstance(tile, GmemTile | SmemTile) and self._is_filled(tile)
         }
 
-    def _expected(self, tile: Tile) -> Array:
-        return self.records[name_of(tile)].get(tile)[0].copy()
-
-    def _expect(self, tile: Tile, raw: Array) -> None:
-        self.records[name_of(tile)].put(tile, raw)
+    def _values_of(self, tile: Tile) -> Array:
+        return self.expected[name_of(tile)].get(tile)[0].copy()
 
     def _set(self, tile: Tile, raw: Array) -> None:
         """Puts values in, and expects what a tile whose elements share places can keep of them."""
         if tile.storage.splat:
-            tile, raw = (
-                tile.parent,
-                np.full(tile.storage.shape, raw.flat[0] if tile.storage.value is None else tile.storage.value),
-            )
-            raw = raw.astype(raw_dtype(tile.storage.element))
+            value = raw.flat[0] if tile.storage.value is None else tile.storage.value
+            tile, raw = tile.parent, np.full(tile.storage.shape, value, raw_dtype(tile.storage.element))
         if tile.storage.value is None:
             self.probes.write(tile, raw)
-        self._expect(tile, raw)
+        record = self.expected[name_of(tile)]
+        record.put(tile, raw)
         if tile.memory != "registers" and may_overlap(tile):
-            record = self.records[name_of(tile)]
             for view in record.views:
                 expected, known = record.get(view)
                 for index, values, defined, _ in self.probes.read(view):
@@ -202,12 +219,11 @@ class _Trial:
     def _load_numbers(self, op: Operation) -> list[tuple[Tile, Array]]:
         """Swaps the operands' tags for numbers, once they are seen to have arrived, and returns the tags."""
         operands = {role: tile for role, tile in op.tiles.items() if any(tile is read for read in op.reads)}
-        saved = [(tile, self._expected(tile)) for tile in operands.values()]
+        saved = [(tile, self._values_of(tile)) for tile in operands.values()]
         for tile in operands.values():
             self._compare(tile)
         for role, tile in operands.items():
-            numbers = reference.numbers_for(op, role, self.random, self.number)
-            self._set(tile, to_raw(numbers.astype(numpy_dtype(tile.storage.element)), tile.storage.element))
+            self._set(tile, _raw(reference.numbers_for(op, role, self.random, self.number), tile))
         return saved
 
     def _load_tags(self, op: Operation, saved: list[tuple[Tile, Array]]) -> None:
@@ -219,21 +235,21 @@ class _Trial:
                 self._set(tile, self.tags.of(tile, self.number))
 
     def _outcome(self, op: Operation) -> dict[str, Array]:
-        raw = {role: self._expected(tile) for role, tile in op.tiles.items()}
+        """The raw values that the reference gives each operand that is written, by role."""
+        raw = {role: self._values_of(tile) for role, tile in op.tiles.items()}
         if not reference.is_arithmetic(op):
             return reference.results(op, raw)
-        elements = {role: tile.storage.element for role, tile in op.tiles.items()}
+        operands = {role: from_raw(raw[role], tile.storage.element) for role, tile in op.tiles.items()}
         with np.errstate(invalid="ignore", over="ignore"):
-            results = reference.results(op, {role: from_raw(raw[role], elements[role]) for role in raw})
-        return {
-            role: to_raw(array.astype(numpy_dtype(elements[role])), elements[role]) for role, array in results.items()
-        }
+            results = reference.results(op, operands)
+        return {role: _raw(numbers, op.tiles[role]) for role, numbers in results.items()}
 
     def _compare(self, tile: Tile) -> None:
+        """Raises unless every copy of each element whose value is known holds that value."""
         name, element = name_of(tile), tile.storage.element
         if tile.storage.value is not None:
             return
-        expected, known = self.records[name].get(tile)
+        expected, known = self.expected[name].get(tile)
         for index, values, defined, _ in self.probes.read(tile):
             wanted = select(expected, index)
             wrong = (values != wanted) | ~defined

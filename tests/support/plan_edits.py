@@ -54,11 +54,13 @@ def _operations():
 
 
 OPERATIONS = _operations()
+# A window of a matrix of 4 GiB, whose addresses have jumps. No array of the whole matrix is to be made.
+FAR = la.Copy(G((1 << 16, 1 << 15), "u16")[_start("i", 2, 1 << 14, 3 << 14), -8:], S((2, 8), "u16"))
 
 
 @functools.cache
 def plan_of(name):
-    op = OPERATIONS[name]
+    op = FAR if name == "far" else OPERATIONS[name]
     target = "sm_103a" if isinstance(op, la.ReduceLoad) else "sm_100a"
     return la.plan(op, target=target, scratch_bytes=0 if name == "shuffles" else None)
 
@@ -123,7 +125,7 @@ def edited(name, rng):
         other = rng.choice(list(holder) if isinstance(holder, dict) else [key - 1, rng.randrange(len(holder))])
         holder[key], holder[other], kind = holder[other], old, f"swap with {other}"
     else:
-        choices = _seen_in_any_plan()[key] if kind == "borrow" else _OTHER_TYPES
+        choices = _seen_in_any_plan().get(key, _EXTREMES) if kind == "borrow" else _OTHER_TYPES
         holder[key] = _nearby(old, rng) if kind == "nudge" else rng.choice(choices)
         kind = f"to {json.dumps(holder[key])[:100]}"
     changed = json.dumps(document)

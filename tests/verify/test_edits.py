@@ -15,7 +15,8 @@ import mma_oracle
 from copy_oracle import REDUCTIONS, assert_same_bits, random_array, viewed
 from effort import effort
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype
-from plan_edits import OPERATIONS, edited, plan_of
+from layoutalg.ir.instructions import FarAddress, Load
+from plan_edits import FAR, OPERATIONS, edited, plan_of
 
 EDITS_OF_EACH_PLAN = effort(20, -(-20_000 // len(OPERATIONS)))
 HANG_SECONDS = 60
@@ -158,3 +159,25 @@ def test_an_edited_plan_is_refused_or_still_right(name):
     print(f"{name}: {dict(outcomes)}")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
+
+
+def test_an_edited_plan_with_far_addresses_is_refused_or_still_right():
+    original, outcomes = plan_of("far"), Counter()
+    assert all(isinstance(each.address, FarAddress) for each in original.instructions if isinstance(each, Load))
+    matrix = np.zeros(FAR.src.parent.shape, np.uint16)  # only the pages that are written take memory
+    windows = {start: matrix[start : start + 2, -8:] for [start] in map(dict.values, every_start(original))}
+    for number, window in enumerate(windows.values()):
+        window[...] = np.arange(1, 17).reshape(2, 8) + 100 * number
+    for seed in range(effort(300, 5000)):
+        text, edit = edited("far", random.Random(seed))
+        with no_hang():
+            try:
+                plan = la.Plan.from_json(text)
+            except la.LayoutError as error:
+                outcomes["jumps" in edit, "plan-wrong" in error.report.codes] += 1
+                continue
+            assert signature(plan.program) == signature(original.program), edit
+            if plan.op == original.op:
+                for start, window in windows.items():
+                    assert_array_equal(la.simulate(plan, {"src": matrix, "i": start})["dst"], window, edit)
+    assert outcomes[True, True], "no edit of a jump was left to verification"

@@ -5,9 +5,10 @@ import json
 import tracemalloc
 
 import attrs
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 import layoutalg as la
 from layoutalg import Copy, DynamicSlice, Fragment as F, GmemTile as G, Kernel, Plan, SmemTile as S, TmemTile as T
@@ -111,6 +112,25 @@ def test_a_race_between_windows_that_meet_only_at_some_starts():
         run_plan(racing, inputs | {"j": start})
     with pytest.raises(la.LayoutError, match="not ordered"):
         verify(racing)
+
+
+@pytest.mark.parametrize("moving", [False, True])
+def test_two_stores_of_the_same_narrow_elements_need_their_barrier(moving):
+    """Atomics make the stores, so the simulator sees no race."""
+    out = G((3, 64), "u4", name="out")
+    first, second = out[:, DynamicSlice("j", 5, 8, 56)] if moving else out[:, 24:29], out[1:, 25:28]
+    plan = la.plan(Kernel([Copy(G((3, 5), "u4", name="a"), first), Copy(G((2, 3), "u4", name="b"), second)]))
+    [(site, _)] = sites(plan, ir.Barrier)
+    with pytest.raises(Mismatch, match="no barrier between"):
+        verify(edited(plan, site, None))
+
+
+@pytest.mark.parametrize(("second", "commutes"), [("add", True), ("max", False)])
+def test_reductions_need_a_barrier_unless_they_commute(second, commutes):
+    a, b, out = (G((8, 8), "s32", name=name) for name in ("a", "b", "out"))
+    plan = la.plan(Kernel([Copy(a, out, reduce="add"), Copy(b[1:], out[1:], reduce=second)]))
+    [(site, _)] = sites(plan, ir.Barrier)
+    assert is_accepted(edited(plan, site, None)) == commutes
 
 
 def test_an_address_that_is_aligned_only_at_some_starts():
