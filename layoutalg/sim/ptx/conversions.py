@@ -1,4 +1,9 @@
-"""`cvt`, between integers and floats of every width."""
+"""`cvt`, between integers and floats of every width.
+
+There are three conversions of one value: between integers, from a float to an integer, and from anything to a float.
+A packed type applies one of them to each half. For example, `cvt.rn.f16x2.f32 d, a, b` converts `a` into the upper
+half of `d`, and `b` into the lower.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +12,24 @@ from collections.abc import Callable
 import numpy as np
 
 from layoutalg.sim.machine.values import Array, Bits, bitwise, computed
-from layoutalg.sim.ptx.decoding import FLOATS, INTEGERS, Builder, Decoder, Step, resized, shifted, width
+from layoutalg.sim.ptx.decoding import FLOATS, INTEGERS, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.floats import clamped
-from layoutalg.sim.ptx.integers import typed
-from layoutalg.sim.ptx.logic import packed, unpacked
+from layoutalg.sim.ptx.packing import packed, resized, shifted, typed, unpacked
 from layoutalg.sim.ptx.rounding import MODES, TO_INTEGER, numbers_of, raw_of, sum_to_odd
 from layoutalg.sim.ptx.state import UNSIGNED, Run
 
 _INTEGERS = (*INTEGERS, "u8", "s8")
 _NARROW_PAIRS = {"e2m1x2": "b8", **dict.fromkeys(("e4m3x2", "e5m2x2", "e2m3x2", "e3m2x2", "ue8m0x2"), "b16")}
 _TYPES = (*_INTEGERS, *FLOATS, "tf32", *_NARROW_PAIRS)
+_INTEGRAL_MODES = tuple(f"{mode}i" for mode in MODES)  # these round to a whole number
 Convert = Callable[[Bits], Bits]
 
 
 def _saturated(values: list[int], dtype: str) -> Array:
     size = width(dtype)
-    low = -(1 << size - 1) if dtype[0] == "s" else 0
-    return np.array([min(max(value, low), low + (1 << size) - 1) % (1 << size) for value in values], UNSIGNED[size])
+    low = -(1 << (size - 1)) if dtype[0] == "s" else 0
+    high = low + (1 << size) - 1
+    return np.array([min(max(value, low), high) % (1 << size) for value in values], UNSIGNED[size])
 
 
 def _between_integers(op: Decoder, target: str, source: str) -> Convert:
@@ -33,10 +39,10 @@ def _between_integers(op: Decoder, target: str, source: str) -> Convert:
 
 
 def _to_integer(op: Decoder, target: str, source: str) -> Convert:
-    rounded, flush = TO_INTEGER[op.need(*(f"{mode}i" for mode in MODES))[:-1]], bool(op.maybe("ftz"))
+    rounded, flush = TO_INTEGER[op.need(*_INTEGRAL_MODES).removesuffix("i")], bool(op.maybe("ftz"))
     op.maybe("sat")  # it always saturates
     # The manual: a NaN gives 0, unless either type has 64 bits (and then the top bit alone is set).
-    nan = 1 << width(target) - 1 if source == "f64" or width(target) == 64 else 0
+    nan = 1 << (width(target) - 1) if source == "f64" or width(target) == 64 else 0
 
     def convert(a: Bits) -> Bits:
         numbers = rounded(numbers_of(a.values, source, flush))
@@ -47,13 +53,13 @@ def _to_integer(op: Decoder, target: str, source: str) -> Convert:
 
 
 def _to_float(op: Decoder, target: str, source: str) -> Convert:
-    whole, mode = op.maybe(*(f"{mode}i" for mode in MODES))[:-1], op.maybe(*TO_INTEGER) or "rn"
+    whole, mode = op.maybe(*_INTEGRAL_MODES).removesuffix("i"), op.maybe(*TO_INTEGER) or "rn"
     flush, finite, clamp = bool(op.maybe("ftz")), bool(op.maybe("satfinite")), op.maybe("sat", "relu")
     if target == "f64" and mode != "rn" and source in ("s64", "u64"):
         raise op.unsupported(f"rounding .{mode} to .f64")
 
     def convert(a: Bits) -> Bits:
-        if source in _INTEGERS:
+        if source in _INTEGERS:  # float64 holds each half of a 64-bit integer exactly
             values = typed(a, source).astype(np.uint64 if source[0] == "u" else np.int64)
             high, low = (values >> 32).astype(float) * 2**32, (values & 0xFFFFFFFF).astype(float)
             numbers = high + low if target == "f64" else sum_to_odd(high, low)

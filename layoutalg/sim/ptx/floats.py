@@ -1,4 +1,8 @@
-"""Floating-point arithmetic. It is correctly rounded, also where the device only approximates."""
+"""Floating-point arithmetic. It is correctly rounded, also where the device only approximates.
+
+Each operand is widened to float64, the operation is done there, and `rounding` narrows the result. A product of two
+narrower floats is exact in float64, and a sum is rounded to odd, so even `fma.rz.f32` rounds only once.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,8 @@ import numpy as np
 from layoutalg.sim.machine.reductions import extreme
 from layoutalg.sim.machine.values import Array, Bits, computed
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Step, width
-from layoutalg.sim.ptx.logic import packed, unpacked
 from layoutalg.sim.ptx.operands import parse_operands
+from layoutalg.sim.ptx.packing import packed, unpacked
 from layoutalg.sim.ptx.rounding import MODES, numbers_of, raw_of, sum_to_odd
 
 _APPROXIMATED: dict[str, Callable[..., Array]] = {
@@ -58,6 +62,7 @@ def _mode(op: Decoder, dtype: str) -> str:
 
 
 def _fused(a: float, b: float, c: float) -> float:
+    """`fma.f64`, for which no wider float exists: exact in fractions, and then rounded."""
     if not (math.isfinite(a) and math.isfinite(b) and a and b):
         return a * b + c
     if not math.isfinite(c):
@@ -101,31 +106,29 @@ def _sign(op: Decoder) -> Step:
     if op.name != "copysign" and "ftz" in op.modifiers:
         return _elementwise(op, dtype, 1, np.abs if op.name == "abs" else np.negative)
     size = width(dtype)
-    signs = 1 << size - 1 | dtype.endswith("x2") << size // 2 - 1
+    top = 1 << (size - 1)
+    signs = top | top >> (size // 2) if dtype.endswith("x2") else top
     rest = (1 << size) - 1 - signs
     if op.name == "copysign":
         return op.computing(dtype, (dtype, dtype), lambda a, b: computed(a.values & signs | b.values & rest, a, b))
-    return op.computing(
-        dtype, (dtype,), lambda a: a._replace(values=a.values & rest if op.name == "abs" else a.values ^ signs)
-    )
+    if op.name == "abs":
+        return op.computing(dtype, (dtype,), lambda a: a._replace(values=a.values & rest))
+    return op.computing(dtype, (dtype,), lambda a: a._replace(values=a.values ^ signs))
 
 
 def _classify(op: Decoder) -> Step:
     dtype = op.need("f32", "f64")
-
-    def subnormal(raw: Array) -> Array:
-        return np.asarray(np.abs(numbers_of(raw, dtype)) > np.abs(numbers_of(raw, dtype, flush=True)))
-
-    tests: dict[str, Callable[[Array, Array], Array]] = {
-        "finite": lambda x, raw: np.isfinite(x),
-        "infinite": lambda x, raw: np.isinf(x),
-        "number": lambda x, raw: ~np.isnan(x),
-        "notanumber": lambda x, raw: np.isnan(x),
-        "normal": lambda x, raw: np.isfinite(x) & ~subnormal(raw),  # the manual counts zeros as normal
-        "subnormal": lambda x, raw: subnormal(raw),
+    smallest_normal = np.finfo(f"f{width(dtype) // 8}").tiny
+    tests: dict[str, Callable[[Array], Array]] = {
+        "finite": np.isfinite,
+        "infinite": np.isinf,
+        "number": lambda x: ~np.isnan(x),
+        "notanumber": np.isnan,
+        "normal": lambda x: np.isfinite(x) & ~tests["subnormal"](x),  # the manual counts zeros as normal
+        "subnormal": lambda x: (x != 0) & (np.abs(x) < smallest_normal),
     }
     test = tests[op.need(*tests)]
-    return op.computing("pred", (dtype,), lambda a: computed(test(numbers_of(a.values, dtype), a.values), a))
+    return op.computing("pred", (dtype,), lambda a: computed(test(numbers_of(a.values, dtype)), a))
 
 
 BUILDERS: dict[str, Builder] = {

@@ -1,4 +1,9 @@
-"""Integer arithmetic."""
+"""Integer arithmetic.
+
+Registers hold unsigned bits, which `typed` views as the instruction's type. Results that need more than 64 bits are
+worked out in Python's integers. Undefined bits spread only upwards in a sum or a product: if bit 4 of an operand is
+undefined, bits 0 to 3 of the result are still defined.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +12,28 @@ from collections.abc import Callable
 import numpy as np
 
 from layoutalg.sim.machine.values import Array, Bits, computed, origins_of, tracked
-from layoutalg.sim.ptx.decoding import INTEGERS, Builder, Decoder, Step, resized, width
+from layoutalg.sim.ptx.decoding import INTEGERS, Builder, Decoder, Step, width
+from layoutalg.sim.ptx.packing import resized, typed
 from layoutalg.sim.ptx.state import UNSIGNED, Run
 from layoutalg.sim.ptx.syntax import Register
 
 _PAIRS = ("u16x2", "s16x2")
+_S32 = np.iinfo(np.int32)
 _CARRY = Register("the carry flag", 1, 0)
 
 
-def typed(bits: Bits, dtype: str) -> Array:
-    """The values as signed or unsigned integers. A pair gives two for each thread."""
-    size = width(dtype.removesuffix("x2")) // 8
-    values = np.ascontiguousarray(bits.values) if dtype in _PAIRS else bits.values
-    return values.view(f"{'i' if dtype[0] == 's' else 'u'}{size}")
-
-
-def _carried(values: Array, *operands: Bits) -> Bits:
+def _rippled(values: Array, *operands: Bits) -> Bits:
     """The result of a sum or a product, in which an undefined bit spoils only itself and those above it."""
-    doubts = [~operand.defined for operand in operands if operand.defined is not None]
-    if not doubts:
+    masks = [~operand.defined for operand in operands if operand.defined is not None]
+    if not masks:
         return Bits(values)
-    doubt = np.bitwise_or.reduce(doubts)
-    return tracked(values, ~(doubt | -doubt), origins_of(*operands))
+    undefined = np.bitwise_or.reduce(masks)
+    return tracked(values, ~(undefined | -undefined), origins_of(*operands))  # x | -x: x's lowest bit, and all above
 
 
-def _plain(op: Decoder, dtype: str, count: int, function: Callable[..., Array]) -> Step:
+def _elementwise(op: Decoder, dtype: str, count: int, function: Callable[..., Array]) -> Step:
+    """An instruction whose result is wholly undefined if any bit of its `count` operands is."""
+
     def compute(*operands: Bits) -> Bits:
         return computed(function(*(typed(each, dtype) for each in operands)).view(UNSIGNED[width(dtype)]), *operands)
 
@@ -40,17 +42,17 @@ def _plain(op: Decoder, dtype: str, count: int, function: Callable[..., Array]) 
 
 def _with_carry(op: Decoder, dtype: str, first: Callable[..., Bits], count: int) -> Step:
     """Extended precision: `first` of all operands but the last, plus or minus the last and any carry."""
-    sets, uses, subtracts = op.maybe("cc"), op.name.endswith("c"), op.name.startswith("sub")
+    carries_out, carries_in, subtracts = op.maybe("cc"), op.name.endswith("c"), op.name.startswith("sub")
     target, *operands = op.operands(1 + count)
     write, readers = op.result(target, dtype), [op.source(operand, dtype) for operand in operands]
 
     def step(run: Run) -> None:
         *others, last = (read(run) for read in readers)
-        start, carry = first(*others), run.read(_CARRY) if uses else Bits(np.zeros(len(run.active), bool))
+        start, carry = first(*others), run.read(_CARRY) if carries_in else Bits(np.zeros(len(run.active), bool))
         term = last.values.astype(object) + carry.values.astype(int)
         exact = start.values.astype(object) + (-term if subtracts else term)
         write(run, computed((exact % (1 << width(dtype))).astype(last.values.dtype), start, last, carry))
-        if sets:
+        if carries_out:
             run.write(_CARRY, computed((exact >> width(dtype)).astype(bool), start, last, carry))
 
     return step
@@ -61,10 +63,10 @@ def _add(op: Decoder) -> Step:
     if op.name.endswith("c") or "cc" in op.modifiers:
         return _with_carry(op, dtype, lambda a: a, 2)
     if dtype == "s32" and op.maybe("sat"):
-        return _plain(op, dtype, 2, lambda a, b: function(a, b, dtype=np.int64).clip(-(2**31), 2**31 - 1).astype("i4"))
+        return _elementwise(op, dtype, 2, lambda a, b: function(a, b, dtype="i8").clip(_S32.min, _S32.max).astype("i4"))
     if dtype in _PAIRS:
-        return _plain(op, dtype, 2, function)
-    return op.computing(dtype, (dtype, dtype), lambda a, b: _carried(function(a.values, b.values), a, b))
+        return _elementwise(op, dtype, 2, function)
+    return op.computing(dtype, (dtype, dtype), lambda a, b: _rippled(function(a.values, b.values), a, b))
 
 
 def _multiply(op: Decoder) -> Step:
@@ -79,13 +81,14 @@ def _multiply(op: Decoder) -> Step:
             high = (typed(a, dtype).astype(object) * typed(b, dtype).astype(object) >> size) % (1 << size)
             return computed(high.astype(UNSIGNED[size]), a, b)
         a, b = resized(a, width(result), signed), resized(b, width(result), signed)
-        if a.defined is not None and b.defined is None and not (b.values & b.values - 1).any():
-            return tracked(a.values * b.values, ~(~a.defined * b.values), a.origins)  # compilers shift this way
-        return _carried(a.values * b.values, a, b)
+        # Compilers shift by multiplying with a power of two, and the undefined bits then only move.
+        if a.defined is not None and b.defined is None and not (b.values & (b.values - 1)).any():
+            return tracked(a.values * b.values, ~(~a.defined * b.values), a.origins)
+        return _rippled(a.values * b.values, a, b)
 
     def multiply_add(a: Bits, b: Bits, c: Bits) -> Bits:
         term = product(a, b)
-        return _carried(term.values + c.values, term, c)
+        return _rippled(term.values + c.values, term, c)
 
     if op.name == "madc" or ("cc" in op.modifiers and op.name == "mad" and part != "wide"):
         return _with_carry(op, dtype, product, 3)
@@ -102,9 +105,8 @@ def _divide(op: Decoder) -> Step:
         top, bottom = typed(a, dtype), typed(b, dtype)
         remainder = np.fmod(top, bottom)
         values = (remainder if op.name == "rem" else (top - remainder) // bottom).view(a.values.dtype)
-        return computed(
-            values, a, b, tracked(bottom != 0, bottom != 0, ((None, f"a division by zero on line {line}"),))
-        )
+        nonzero = tracked(bottom != 0, bottom != 0, ((None, f"a division by zero on line {line}"),))
+        return computed(values, a, b, nonzero)
 
     return op.computing(dtype, (dtype, dtype), compute)
 
@@ -112,12 +114,12 @@ def _divide(op: Decoder) -> Step:
 def _extremum(op: Decoder) -> Step:
     dtype, function = op.need(*INTEGERS, *_PAIRS), np.minimum if op.name == "min" else np.maximum
     if op.maybe("relu"):
-        return _plain(op, dtype, 2, lambda a, b: np.maximum(function(a, b), 0))
-    return _plain(op, dtype, 2, function)
+        return _elementwise(op, dtype, 2, lambda a, b: np.maximum(function(a, b), 0))
+    return _elementwise(op, dtype, 2, function)
 
 
 def _sign(op: Decoder) -> Step:
-    return _plain(op, op.need("s16", "s32", "s64"), 1, np.abs if op.name == "abs" else np.negative)
+    return _elementwise(op, op.need("s16", "s32", "s64"), 1, np.abs if op.name == "abs" else np.negative)
 
 
 _COUNTS: dict[str, Callable[[int, int], int]] = {
@@ -132,14 +134,14 @@ def _count(op: Decoder) -> Step:
     result = dtype if op.name == "brev" else "u32"
 
     def compute(a: Bits) -> Bits:
-        return computed(
-            np.array([function(value, width(dtype)) for value in a.values.tolist()], UNSIGNED[width(result)]), a
-        )
+        counts = [function(value, width(dtype)) for value in a.values.tolist()]
+        return computed(np.array(counts, UNSIGNED[width(result)]), a)
 
     return op.computing(result, (dtype,), compute)
 
 
 def _find_bit(op: Decoder) -> Step:
+    """`bfind`: the highest bit that differs from the sign, or -1. `.shiftamt` counts it from the top."""
     as_shift, dtype = op.maybe("shiftamt"), op.need("u32", "u64", "s32", "s64")
 
     def compute(a: Bits) -> Bits:

@@ -1,20 +1,29 @@
-"""The operands of one statement, from its tokens."""
+"""Parses the operands of one statement, from its tokens.
+
+ld.shared.v2.b32 {%r1, %r2}, [buffer+16];    a list of two `Name`s, and Address(Name("buffer"), 16)
+setp.lt.f32 %p1|%p2, %f1, 0f3F800000;        a list of two `Name`s, a `Name`, and Real(0x3F800000, 32)
+"""
 
 from __future__ import annotations
 
 import re
 import struct
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
 from layoutalg.sim.ptx.syntax import integer_of, is_name, width_of
 
+_T = TypeVar("_T")
 _FLOAT_BITS = re.compile(r"0[fF][\da-fA-F]{8}|0[dD][\da-fA-F]{16}")
+_FORMATS = {32: "<f", 64: "<d"}  # for `struct`, by width
 _DECIMAL = re.compile(r"\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE]\d+")
 
 
 class Name(NamedTuple):
+    """A register, a variable or a label, as in `%r1`, `buffer+16` or `!%p1`."""
+
     text: str
     offset: int = 0
     negated: bool = False
@@ -28,6 +37,8 @@ class Real(NamedTuple):
 
 
 class Address(NamedTuple):
+    """`[base+offset]`, or `[offset]`."""
+
     base: Name | None
     offset: int
 
@@ -40,20 +51,17 @@ def constant_bits(constant: Real | int, dtype: str) -> int | None:
     """The bits of a constant as a value of `dtype`, if it can be one."""
     width = width_of(dtype) or 0
     if isinstance(constant, int) and dtype not in ("f32", "f64"):
-        return int(constant != 0) if width == 1 else constant & (1 << width) - 1
+        return int(constant != 0) if width == 1 else constant % (1 << width)
     if isinstance(constant, Real) and constant.width == width:
         return constant.bits
     if dtype not in ("f32", "f64"):
         return None
-    value: float = constant if isinstance(constant, int) else _value(constant)
+    if isinstance(constant, Real):
+        [constant] = struct.unpack(_FORMATS[constant.width], constant.bits.to_bytes(constant.width // 8, "little"))
     try:
-        return int.from_bytes(struct.pack("<f" if width == 32 else "<d", value), "little")
+        return int.from_bytes(struct.pack(_FORMATS[width], constant), "little")
     except OverflowError:
         return None
-
-
-def _value(real: Real) -> float:
-    return float(struct.unpack("<f" if real.width == 32 else "<d", real.bits.to_bytes(real.width // 8, "little"))[0])
 
 
 def constant_of(token: str) -> Real | int | None:
@@ -62,8 +70,8 @@ def constant_of(token: str) -> Real | int | None:
     if (integer := integer_of(digits)) is not None:
         return -integer if negative else integer
     if _FLOAT_BITS.fullmatch(digits):
-        width = 4 * len(digits) - 8
-        return Real(int(digits[2:], 16) ^ negative << width - 1, width)
+        width = 4 * len(digits[2:])
+        return Real(int(digits[2:], 16) ^ (negative << (width - 1)), width)
     if _DECIMAL.fullmatch(digits):
         return Real(int.from_bytes(struct.pack("<d", float(token)), "little"), 64)
     return None
@@ -74,6 +82,8 @@ def parse_operands(tokens: list[str], where: object) -> list[Operand]:
 
 
 class _Reader:
+    """`rest` holds the unread tokens as a stack, with "" for the end."""
+
     def __init__(self, tokens: list[str], where: object) -> None:
         self.rest, self.where = ["", *reversed(tokens)], where
 
@@ -83,30 +93,33 @@ class _Reader:
     def skip(self, token: str) -> bool:
         return self.rest[-1] == token and bool(self.rest.pop())
 
-    def closed(self, token: str) -> None:
+    def need(self, token: str) -> None:
         if not self.skip(token):
             raise self.expected(repr(token))
 
-    def operands(self) -> list[Operand]:
-        found = [self.operand()]
+    def separated(self, item: Callable[[], _T]) -> list[_T]:
+        """One item or more, with commas between."""
+        found = [item()]
         while self.skip(","):
-            found.append(self.operand())
+            found.append(item())
+        return found
+
+    def operands(self) -> list[Operand]:
+        found = self.separated(self.operand)
         if self.rest[-1]:
             raise self.expected("',' or ';'")
         return found
 
     def operand(self) -> Operand:
         if self.skip("{"):
-            items = [self.scalar()]
-            while self.skip(","):
-                items.append(self.scalar())
-            self.closed("}")
+            items = self.separated(self.scalar)
+            self.need("}")
             return items
         if self.skip("["):
             place = self.scalar()
             if isinstance(place, Real):
                 raise self.expected("an address")
-            self.closed("]")
+            self.need("]")
             return Address(None, place) if isinstance(place, int) else Address(Name(place.text), place.offset)
         first = self.scalar()
         return [first, self.scalar()] if self.skip("|") else first
@@ -121,7 +134,7 @@ class _Reader:
         return int(not constant) if negated else constant + self.offset()
 
     def constant(self) -> Real | int:
-        sign = "-" * self.skip("-")
+        sign = "-" if self.skip("-") else ""
         constant = constant_of(sign + self.rest[-1])
         if constant is None:
             raise self.expected("a register or a number")

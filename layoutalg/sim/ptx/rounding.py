@@ -1,12 +1,20 @@
-"""Floats of any width as float64, and back under each of PTX's rounding modes."""
+"""Floats of any width as float64, and back under each of PTX's rounding modes.
+
+NumPy rounds only to nearest. So a number is divided by its *ulp*, the spacing of the narrow type's values around it,
+rounded to an integer in the wanted mode, and multiplied back. Between 1 and 2, e4m3 has an ulp of 1/8. The number 1.3
+is 10.4 ulps, which gives 10/8 under `rz` and 11/8 under `rp`.
+
+A sum that float64 cannot hold would be rounded twice that way. `sum_to_odd` prevents it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+import ml_dtypes
 
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype
 from layoutalg.hardware.dtypes import DTYPES
@@ -28,12 +36,14 @@ def _limits(dtype: str) -> Any:
 
 
 def _flushed(numbers: Array, dtype: str) -> Array:
+    """Subnormal numbers become zeros of the same sign."""
     return np.where(np.abs(numbers) < float(_limits(dtype).tiny), np.copysign(0.0, numbers), numbers)
 
 
 def numbers_of(raw: Array, dtype: str, flush: bool = False) -> Array:
+    """The values of raw bits, as float64. `flush` is `.ftz`."""
     bits = DTYPES[dtype].bits
-    numbers = from_raw(raw & (1 << bits) - 1 if bits < 8 else raw, DTYPES[dtype]).astype(np.float64)
+    numbers = from_raw(raw & ((1 << bits) - 1) if bits < 8 else raw, DTYPES[dtype]).astype(np.float64)
     return _flushed(numbers, dtype) if flush else numbers
 
 
@@ -44,13 +54,14 @@ def raw_of(numbers: Array, dtype: str, mode: str = "rn", flush: bool = False, fi
     if dtype != "f64":
         fraction_bits = _TF32_FRACTION_BITS if dtype == "tf32" else info.nmant
         largest = min(float(info.max), (2 - 2.0**-fraction_bits) * 2.0 ** (info.maxexp - 1))
-        step = np.ldexp(1.0, np.maximum(np.frexp(numbers)[1] - 1, info.minexp) - fraction_bits)
-        rounded = TO_INTEGER[mode](numbers / step) * step
-        inwards = np.isfinite(numbers) & {"rz": True, "rm": numbers > 0, "rp": numbers < 0}.get(mode, False)
-        beyond = np.copysign(np.where(inwards | finite, largest, np.inf), numbers)
-        rounded = np.where(np.abs(rounded) > largest, beyond, rounded)
+        ulp = np.ldexp(1.0, np.maximum(np.frexp(numbers)[1] - 1, info.minexp) - fraction_bits)
+        rounded = TO_INTEGER[mode](numbers / ulp) * ulp
+        towards_zero = np.isfinite(numbers) & {"rz": True, "rm": numbers > 0, "rp": numbers < 0}.get(mode, False)
+        on_overflow = np.copysign(np.where(towards_zero | finite, largest, np.inf), numbers)
+        rounded = np.where(np.abs(rounded) > largest, on_overflow, rounded)
     raw = (_flushed(rounded, dtype) if flush else rounded).astype(numpy_dtype(spec)).view(raw_dtype(spec))
-    nan = (1 << spec.bits - (dtype != "ue8m0")) - 1
+    magnitude_bits = spec.bits if dtype == "ue8m0" else spec.bits - 1
+    nan = (1 << magnitude_bits) - 1
     return np.where(np.isnan(numbers), raw.dtype.type(nan), raw)
 
 
@@ -58,6 +69,6 @@ def sum_to_odd(a: Array, b: Array, mode: str = "rn") -> Array:
     """`a + b`, with the last bit set if it is inexact, so that rounding it to a narrower type rounds only once."""
     total = -(-a - b) if mode == "rm" else a + b  # rounding down makes an exact zero negative
     part = total - a
-    error = (a - (total - part)) + (b - part)
+    error = (a - (total - part)) + (b - part)  # Knuth's two-sum: exactly what `total` lacks
     nudge = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
     return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total)

@@ -1,4 +1,13 @@
-"""PTX text as kernels, their declarations and their statements. Operands stay tokens until the opcode is known."""
+"""Parses PTX text into kernels, with their declarations and statements.
+
+What an operand means depends on its instruction, and most statements of a large kernel's module may never run. So
+this recursive-descent parser leaves operands as tokens, and `decoding` reads them later. For example,
+
+    @!%p1 add.s32 %r3, %r1, 4;
+
+is a `Statement` with the opcode "add.s32", the operands ["%r3", ",", "%r1", ",", "4"] and the guard ["!", "%p1"]. Its
+`scope` says what those names were declared as.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +35,7 @@ _LINKAGES = (".visible", ".extern", ".weak", ".common")
 
 
 def integer_of(token: str) -> int | None:
+    """The value of an integer literal, in any of C's bases; None for any other token."""
     if not _INTEGER.fullmatch(token):
         return None
     digits = token.removesuffix("U")
@@ -43,6 +53,8 @@ def is_name(token: str) -> bool:
 
 
 class Register(NamedTuple):
+    """`scope` is the number of the scope that declares it, since inner braces may use a name again."""
+
     name: str
     bits: int
     scope: int
@@ -63,22 +75,28 @@ class Variable(NamedTuple):
 Meaning: TypeAlias = Register | Variable | int | list[str]
 
 
+class _Family(NamedTuple):
+    """`.reg .b32 %r<8>` declares the 8 registers `%r0` to `%r7`, of 32 bits."""
+
+    length: int
+    bits: int
+
+
 class Scope:
     """What a pair of braces declares. A label stands for the number of its statement, or for a list of labels."""
 
     def __init__(self, parent: Scope | None, number: int) -> None:
         self.parent, self.number = parent, number
         self.names: dict[str, Meaning] = {}
-        self.families: dict[str, tuple[int, int]] = {}  # %r<8>: the count and the bits
+        self.families: dict[str, _Family] = {}
 
     def find(self, name: str) -> Meaning | None:
         if name not in self.names:
-            family = name.rstrip("0123456789")
-            count, bits = self.families.get(family, (0, 0))
-            if 0 < len(name) - len(family) < 10 and int(name[len(family) :]) < count:
-                self.names[name] = Register(name, bits, self.number)
-            else:
+            prefix = name.rstrip("0123456789")
+            family, number = self.families.get(prefix), name[len(prefix) :]
+            if not (family and 0 < len(number) < 10 and int(number) < family.length):
                 return self.parent.find(name) if self.parent else None
+            self.names[name] = Register(name, family.bits, self.number)
         return self.names[name]
 
 
@@ -123,7 +141,7 @@ class _Parser:
                 line += match[0].count("\n")
             elif match.lastgroup == "stray":
                 raise PTX_SYNTAX.error(f"line {line}: the character {match[0]!r} has no meaning in PTX")
-        self.tokens.append("")
+        self.tokens.append("")  # the end of the text
         self.lines.append(line)
 
     @property
@@ -141,6 +159,7 @@ class _Parser:
         return self.tokens[self.at - 1]
 
     def skip(self, token: str) -> bool:
+        """Takes the next token if it is `token`, and says whether it was."""
         found = self.next == token
         self.at += found
         return found
@@ -162,6 +181,7 @@ class _Parser:
         return value
 
     def until(self, *ends: str) -> list[str]:
+        """Takes the tokens before the first of `ends`, which is left."""
         start = self.at
         while self.next not in ends:
             if not self.next:
@@ -207,7 +227,8 @@ class _Parser:
 
     def entry(self, target: str, outer: Scope, variables: list[Variable]) -> Entry:
         self.need(".entry")
-        entry, scope = Entry(self.name(), target, [], variables.copy(), {}, []), Scope(outer, next(self.scope_numbers))
+        entry = Entry(self.name(), target, params=[], variables=variables.copy(), directives={}, statements=[])
+        scope = Scope(outer, next(self.scope_numbers))
         if self.skip("("):
             while not self.skip(")"):
                 if entry.params:
@@ -244,9 +265,12 @@ class _Parser:
                 self.statement(entry.statements, scope)
 
     def statement(self, statements: list[Statement], scope: Scope) -> None:
-        guard = ["!"] * self.skip("!") + [self.name()] if self.skip("@") else []
+        guard = []
+        if self.skip("@"):
+            guard = ["!", self.name()] if self.skip("!") else [self.name()]
         line, word = self.lines[self.at], self.name()
         if not guard and self.skip(":"):
+            # A label. `.branchtargets a, b, c` makes it a list of labels, for an indirect branch.
             listed = self.until(";")[::2] if self.skip(".branchtargets") else None
             self.declare(scope, word, len(statements) if listed is None else listed)
         else:
@@ -282,7 +306,7 @@ class _Parser:
         while True:
             name = self.name()
             if self.skip("<"):
-                scope.families[name] = self.number(), bits
+                scope.families[name] = _Family(self.number(), bits)
                 self.need(">")
             else:
                 self.declare(scope, name, Register(name, bits, scope.number))
@@ -303,8 +327,7 @@ class _Parser:
             extents.append(0 if self.next == "]" else self.number())
             self.need("]")
         if self.skip("="):
-            text = "".join(self.until(";")).replace("{", "").replace("}", "")
-            initial = text.split(",")
+            initial = "".join(self.until(";")).replace("{", "").replace("}", "").split(",")
         element = vector * max((width_of(dtype) or 0) // 8, 1)
         size = element * (math.prod(extents) or len(initial))
         if space == "shared" and not extents and dtype == "b8":  # how LLVM prints an array of no elements
