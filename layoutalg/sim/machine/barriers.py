@@ -51,7 +51,8 @@ class Barriers:
         self._machine.whole_warps(threads)
         size = self._machine.cta_threads * (self._machine.ctas if scope == "cluster" else 1)
         for number, rows in grouped(threads // size):
-            yield self.wait(self._arrive((scope, number), f"the {scope}'s barrier", threads[rows], size), threads[rows])
+            some = threads[rows]
+            yield self.wait(self._arrive((scope, number), f"the {scope}'s barrier", some, size), some)
 
     def sync_warps(self, threads: Array, masks: Array) -> Iterator[Wait]:
         """`bar.warp.sync`, with each thread's mask of lanes."""

@@ -103,7 +103,8 @@ class Clocks:
         return np.asarray(self._rows[views, channel][:, agents])
 
     def _merged(self, views: Array) -> Array:
-        row: Array = self._rows[list(set(views.tolist()))].max(axis=0)
+        distinct = list(set(views.tolist()))
+        row: Array = self._rows[distinct[0]].copy() if len(distinct) == 1 else self._rows[distinct].max(axis=0)
         return row
 
     def _change(self, threads: Array, change: Callable[[Array], Array]) -> None:

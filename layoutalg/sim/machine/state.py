@@ -118,6 +118,8 @@ class Machine:
     def whole_warps(self, threads: Array) -> list[int]:
         """The first thread of each warp in `threads`, which must hold all of each."""
         firsts: list[int] = threads[::WARP].tolist()
+        if len(threads) == len(self.exited):
+            return firsts
         lasts = threads[WARP - 1 :: WARP].tolist()
         for position, first in enumerate(firsts):
             if first % WARP or position >= len(lasts) or lasts[position] != first + WARP - 1:
@@ -130,7 +132,7 @@ class Machine:
         columns = [self.whole_warps(threads)]
         for what, values in operands.items():
             rows = values.reshape(-1, WARP)
-            if (differs := rows != rows[:, :1]).any():
+            if np.count_nonzero(differs := rows != rows[:, :1]):
                 at = int(differs.argmax())
                 message = f"{what} is {values[at]:#x}, but {rows[at // WARP, 0]:#x} in the warp's first thread"
                 raise self.error(WARP_DIVERGENCE, threads[at], message)

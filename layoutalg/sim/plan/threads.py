@@ -219,7 +219,7 @@ class LockstepGroup:
 
     def allocation(self) -> Array:
         addresses: Array = self.buffers.allocation[self.active]
-        if addresses.min() == UNLOCATED:
+        if np.count_nonzero(addresses == UNLOCATED):
             thread = self.machine.name_thread(self.active[addresses.argmin()])
             raise self.malformed(f"{thread} uses TMEM before it has read the allocation's address")
         return addresses
