@@ -60,7 +60,10 @@ def mix(move: Callable[..., Array], *operands: Bits) -> Bits:
 
 
 def selected(condition: Array, if_true: Bits, if_false: Bits) -> Bits:
-    return mix(lambda yes, no: np.where(condition, yes, no), if_true, if_false)
+    def select(yes: Array, no: Array) -> Array:
+        return np.where(condition, yes, no)
+
+    return mix(select, if_true, if_false)
 
 
 def computed(values: Array, *operands: Bits) -> Bits:

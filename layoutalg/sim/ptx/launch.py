@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import ml_dtypes
 
@@ -46,7 +47,7 @@ def run_ptx(
     strict: bool = False,
     schedule: int | None = None,
     max_steps: int = MAX_STEPS,
-) -> list[Any]:
+) -> list[NDArray[Any] | Any]:
     """Runs a kernel, and returns `arrays` as it left them. Those given are not changed. A hazard raises `LayoutError`.
 
     An array is a pointer to its own copy, in C order; a number is passed by value. `grid` counts blocks, and defaults
