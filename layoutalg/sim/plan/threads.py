@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,24 +24,6 @@ from layoutalg.sim.machine.warps import BytePicker
 UNLOCATED = -1
 _NO_VALUE = (KeyError, IndexError, ArithmeticError, AttributeError, TypeError, RecursionError)
 MOST_GLOBAL_BYTES = 1 << 40
-
-
-def values_at_rest(program: Program, indices: Iterable[Index]) -> list[Array]:
-    """Each expression's value in each thread, with all run-time starts at 0."""
-    cta, thread = np.divmod(np.arange(program.threads * program.cta_group), program.threads)
-    variables, done = {**dict.fromkeys(program.variables, 0), "thread": thread, "cta": cta}, dict[Index, Any]()
-    try:
-        with np.errstate(divide="raise", over="ignore"):
-            return [evaluate(index, variables, done) + np.zeros_like(thread) for index in indices]
-    except _NO_VALUE as error:
-        raise MALFORMED_PROGRAM.error(f"an index expression has no value ({type(error).__name__}: {error})") from None
-
-
-def offsets_at_rest(program: Program, address: Address, when: Index) -> tuple[Array, Array]:
-    """Each thread's offset into the buffer with all run-time starts at 0, and whether it uses it."""
-    jumps = address.jumps if isinstance(address, FarAddress) else ()
-    active, offsets, *counts = values_at_rest(program, [when, address.offset, *(jump.count for jump in jumps)])
-    return offsets + sum(count * jump.stride for count, jump in zip(counts, jumps, strict=True)), active != 0
 
 
 class Buffers:
