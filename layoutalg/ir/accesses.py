@@ -44,7 +44,3 @@ def shared_accesses(program: Program) -> Iterator[tuple[int, NDArray[np.int64], 
             if address.space == "shared" and isinstance(region, ThreadBytes | MatrixRows):
                 offsets = threads.offsets(address, region, instruction.when)[: program.threads]
                 yield at, np.where(offsets >= 0, offsets + bases[address.buffer], -1), region.size
-
-
-def Threads(ctas: int, variables: tuple[str, ...]) -> ThreadValues:  # noqa: N802
-    return ThreadValues(Program((), variables=variables, cta_group=ctas))
