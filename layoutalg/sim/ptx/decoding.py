@@ -1,4 +1,13 @@
-"""From a statement to a step that runs it. Every modifier and operand must be accounted for, so none is ignored."""
+"""Turns a statement into a step: a function that runs it for all active threads at once.
+
+A statement in a loop runs many times, so its text is read only once. Each instruction has a *builder*, which asks a
+`Decoder` for the modifiers and operands that it understands, and returns a closure. For `neg.s32 %r2, %r1`:
+
+    dtype = op.need("s16", "s32", "s64")            takes the modifier "s32"
+    return op.computing(dtype, [dtype], negate)     reads %r1, and writes %r2
+
+A modifier that no builder takes makes the statement unsupported, so none is ever ignored.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +23,7 @@ from layoutalg.sim.machine.scheduler import Wait
 from layoutalg.sim.machine.values import Array, Bits
 from layoutalg.sim.ptx.geometry import SPECIAL_REGISTERS
 from layoutalg.sim.ptx.operands import Address, Name, Operand, Real, constant_bits, parse_operands
+from layoutalg.sim.ptx.packing import inverted, resized
 from layoutalg.sim.ptx.spaces import RANK_BITS, WINDOW_BITS, WINDOWS
 from layoutalg.sim.ptx.state import UNSIGNED, Run
 from layoutalg.sim.ptx.syntax import Register, Statement, Variable, width_of
@@ -47,26 +57,6 @@ def width(dtype: str) -> int:
     return width_of(dtype) or 0
 
 
-def resized(bits: Bits, size: int, signed: bool = False) -> Bits:
-    """Truncated, or extended with zeros or with the sign."""
-    have, wanted = bits.values.dtype, UNSIGNED[size]
-    if have == wanted:
-        return bits
-
-    def resize(array: Array) -> Array:
-        return (array.view(f"i{have.itemsize}") if signed else array).astype(wanted)
-
-    return shifted(bits, resize)
-
-
-def shifted(bits: Bits, move: Callable[[Array], Array]) -> Bits:
-    """Like `moved`, for an operation that fills in zeros, which are defined."""
-    if bits.defined is None:
-        return Bits(move(bits.values))
-    doubts = move(~bits.defined)
-    return Bits(move(bits.values), ~doubts, bits.origins) if doubts.any() else Bits(move(bits.values))
-
-
 @functools.lru_cache(maxsize=4096)
 def _constant(value: int, size: int, count: int) -> Bits:
     return Bits(np.full(count, value, UNSIGNED[size]))
@@ -77,6 +67,8 @@ def _discard(run: Run, bits: Bits) -> None:
 
 
 class Decoder:
+    """One statement, as its builder sees it. `modifiers` holds those that have not been taken yet."""
+
     def __init__(self, statement: Statement, name: str) -> None:
         self.statement, self.name = statement, name
         self.modifiers = statement.opcode[len(name) :].split(".")[1:]
@@ -97,6 +89,7 @@ class Decoder:
         return ""
 
     def need(self, *choices: str) -> str:
+        """Like `maybe`, for a modifier that must be there."""
         if found := self.maybe(*choices):
             return found
         raise self.unsupported(f"{self.name} with none of .{', .'.join(choices)}")
@@ -112,6 +105,7 @@ class Decoder:
         self.members = self.source(ALL_LANES, "b32")
 
     def operands(self, *counts: int) -> list[Operand]:
+        """The operands, whose number must be one of `counts`."""
         found = parse_operands(self.statement.operands, self.statement)
         if len(found) not in counts:
             raise self.malformed(f"it takes {' or '.join(map(str, counts))} operands, not {len(found)}")
@@ -119,8 +113,8 @@ class Decoder:
 
     def register(self, operand: Operand, size: int, loose: bool = False) -> Register:
         """A `loose` register may be wider, as those of `ld`, `st` and `cvt` may."""
-        found = self.statement.scope.find(operand.text) if isinstance(operand, Name) else None
-        if not isinstance(found, Register) or not isinstance(operand, Name) or operand.offset:
+        found = self.statement.scope.find(operand.text) if isinstance(operand, Name) and not operand.offset else None
+        if not isinstance(found, Register):
             name = operand.text if isinstance(operand, Name) else "an operand"
             raise self.malformed(f"{name} is not a declared register, nor a special one that is simulated")
         if found.bits not in UNSIGNED:
@@ -130,6 +124,7 @@ class Decoder:
         return found
 
     def source(self, operand: Operand, dtype: str, loose: bool = False) -> Reader:
+        """Reads a constant, a variable's address, a special register or a register, as a value of `dtype`."""
         size = width(dtype)
         if isinstance(operand, int | Real):
             value = constant_bits(operand, dtype)
@@ -145,12 +140,13 @@ class Decoder:
                 return lambda run: Bits(run.specials[name][run.active].astype(UNSIGNED[size]))
         register = self.register(operand, size, loose)
         if isinstance(operand, Name) and operand.negated:
-            return lambda run: (bits := run.read(register))._replace(values=~bits.values)
+            return lambda run: inverted(run.read(register))
         if register.bits != size:
             return lambda run: resized(run.read(register), size)
         return lambda run: run.read(register)
 
     def result(self, operand: Operand, dtype: str, loose: bool = False) -> Writer:
+        """Writes a register, extending a value that is narrower. The sink `_` takes anything."""
         if operand == Name("_"):
             return _discard
         register = self.register(operand, width(dtype), loose)
@@ -179,7 +175,7 @@ class Decoder:
         """Each thread's address, as int64."""
         if not isinstance(operand, Address):
             raise self.malformed("an operand must be an address in brackets")
-        base, offset = operand.base, (operand.offset + (1 << 63)) % (1 << 64) - (1 << 63)
+        base, offset = operand.base, (operand.offset + (1 << 63)) % (1 << 64) - (1 << 63)  # wrapped to int64
         if base is None:
             return lambda run: np.full(len(run.active), offset)
         meaning = self.statement.scope.find(base.text)
@@ -194,14 +190,14 @@ class Decoder:
         return locate
 
     def _variable(self, variable: Variable, offset: int, space: str) -> Locator:
+        """A variable's address in its own space, or its generic address if `space` is empty."""
         if abs(offset) >> WINDOW_BITS:
             raise self.malformed(f"the offset {offset} is far outside {variable.name}")
         start = offset + (0 if space else WINDOWS.get(variable.space, 0) << WINDOW_BITS)
 
         def locate(run: Run) -> Array:
             ranks = run.active // run.machine.cta_threads * (variable.space == "shared")
-            addresses: Array = (ranks << RANK_BITS) + (run.spaces.layout.addresses[variable] + start)
-            return addresses
+            return np.asarray((ranks << RANK_BITS) + (run.spaces.layout.addresses[variable] + start))
 
         return locate
 
@@ -213,6 +209,7 @@ class Decoder:
         return lambda run: write(run, compute(*[read(run) for read in readers]))
 
     def finish(self, step: Step) -> Instruction:
+        """Refuses any modifier that is left, and adds the guard."""
         if self.modifiers:
             raise self.unsupported(f"the modifier .{self.modifiers[0]}")
         guard = parse_operands(self.statement.guard, self.statement)
