@@ -26,7 +26,7 @@ from itertools import product
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digit, Digits, evaluate, extent_of, merge, refine, restrict, split, sums
-from layoutalg.algebra.fitting import Function, evaluator, strided
+from layoutalg.algebra.fitting import respelt
 from layoutalg.algebra.layout import Layout
 
 
@@ -77,10 +77,7 @@ def without_xor(layout: Layout) -> Layout | None:
     """An equal layout that is a plain sum of digits, and so can be cut. None if its XOR map prevents that."""
     if not layout.xor:
         return layout
-    if layout.size.bit_count() != 1:
-        return None
-    plain = strided(Function(layout.inputs, layout.shape, layout.outputs, layout.radices, evaluator(layout)))
-    return plain if plain == layout else None
+    return respelt(layout) if layout.size.bit_count() == 1 else None
 
 
 @lru_cache(maxsize=512)  # a sweep combines few axes in many ways
