@@ -1,5 +1,7 @@
 """What holds for every lowering: one choice for each plan, and the caller's mbarrier inside the verified plan."""
 
+import json
+
 import pytest
 
 import layoutalg as la
@@ -53,6 +55,14 @@ def test_a_barrier_adds_one_commit_by_the_issuer(op):
     assert signalling.instructions == (*plain.instructions, commit)
     assert signalling.program.buffers[:-1] == plain.program.buffers
     assert la.Plan.from_json(signalling.to_json()) == signalling
+
+
+@pytest.mark.parametrize("when", [0, 1])
+def test_a_commit_by_no_thread_or_by_all_fails_verification(when):
+    stored = json.loads(la.plan(MMA, barrier=True).to_json())
+    stored["instructions"][-1]["when"] = when
+    with pytest.raises(la.LayoutError, match="plan-wrong"):
+        la.Plan.from_json(json.dumps(stored))
 
 
 @pytest.mark.parametrize("op", [*SYNCHRONOUS, la.Kernel.around(MMA)])
