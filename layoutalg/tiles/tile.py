@@ -334,6 +334,3 @@ def upper_bound(layout: Layout) -> int:
     for bit, image in enumerate(layout.xor[: top.bit_length()]):
         changed |= image ^ (1 << bit)
     return top | ((1 << changed.bit_length()) - 1)
-
-
-axis_names = mode_names
