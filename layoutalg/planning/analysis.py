@@ -208,7 +208,6 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
         return {}
     shape = local_shape(tile)
     found: dict[str, RegisterLayout | Layout] = {}
-    layout: RegisterLayout | Layout
     for name, layout in chain(_named_layouts(tile, shape), _loaded_layouts(tile, shape)):
         with suppress(LayoutError):
             copy = Copy(tile, Fragment(tile.shape, tile.dtype, layout, cta_split=tile.cta_split))
@@ -219,7 +218,7 @@ def direct_layouts(tile: TmemTile) -> dict[str, RegisterLayout | Layout]:
     return found
 
 
-def _named_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, RegisterLayout]]:
+def _named_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, RegisterLayout | Layout]]:
     choices: list[dict[str, Any]] = [{}, {"columns": shape[-1]}, {"dtype": tile.dtype}]
     for name, parameters in product(layout_names(), choices):
         with suppress(LayoutError):
@@ -227,7 +226,7 @@ def _named_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str
                 yield name, layout
 
 
-def _loaded_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, Layout]]:
+def _loaded_layouts(tile: TmemTile, shape: tuple[int, ...]) -> Iterator[tuple[str, RegisterLayout | Layout]]:
     """What each shape of `tcgen05.ld` leaves in a warpgroup's registers, where that is a layout."""
     code = Code(target_of("sm_100a"), views.atom_bits([tile]), 0, 0, WARPS)
     cells, parts = views.cells_of(code, renamed(tile, "tile")), views.parts_of(code, tile)
