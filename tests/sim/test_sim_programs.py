@@ -1,8 +1,9 @@
 """The plan front end: what each instruction does to bits, defined or not, and programs that make no sense."""
 
-import ml_dtypes
 import numpy as np
 import pytest
+
+import ml_dtypes
 
 from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import THREAD, Lookup, Variable, binary

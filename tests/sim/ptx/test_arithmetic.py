@@ -4,10 +4,11 @@ import math
 import re
 from fractions import Fraction
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
+import ml_dtypes
 
 import layoutalg as la
 from layoutalg.backend import assemble

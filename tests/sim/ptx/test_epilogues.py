@@ -3,10 +3,11 @@
 import math
 
 import jax.experimental.mosaic.gpu as mgpu
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+
+import ml_dtypes
 
 from mosaic_kernels import jax_load, jax_store, numbers, run
 

@@ -2,10 +2,11 @@
 
 import re
 
-import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
+import ml_dtypes
 
 import layoutalg as la
 from calibration import evidence
