@@ -22,6 +22,7 @@ CONSTANTS = {
     "TARGETS": "Every `Target`, by name.",
     "Index": "The type of an index expression: an int, a `Variable`, a `Binary` or a `Lookup`.",
     "SCRATCH": "The name of a plan's scratch buffer.",
+    "MBARRIER": "The name of the buffer that is the mbarrier of a plan's caller.",
     "HOW_TO_GET_THE_COMPILER": "Advice for the message of a missing compiler.",
     "Operand": "The type of an operand of `InlinePtx`.",
 }
