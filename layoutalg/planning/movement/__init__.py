@@ -1,14 +1,29 @@
-"""Data movement through registers.
+"""The table engine, which plans every copy through registers.
 
-Every route works on the same three tables. An *atom* is the unit that moves whole: an element, half of a 64-bit one,
-or two bits of a 6-bit one. Atoms are numbered in the row-major order of the view that is copied.
+A copy's best instructions depend on each detail of two layouts, whose extents need not be powers of two. So the engine
+does not reason about digits. It lists both layouts point by point, and then composing them is indexing.
 
-- `atoms[thread, position]`: a fragment's layout, point by point; -1 where a position holds nothing.
-- `where[thread, position]`: the register that has each of those, as `register * atoms per word + place in the word`.
-- `addresses[atom]`: a memory's layout, point by point.
+An *atom* is the unit that moves whole: an element, half of a 64-bit one, or two bits of a 6-bit one. Atoms are numbered
+in the row-major order of the view that is copied. A *position* is a column of a table that has a row for each thread,
+and a *place* is room for one atom in a register, numbered `register * atoms per word + index in the word`.
 
-Indexing one by another composes the layouts. An instruction divides the result where subtracting the instruction's
-own layout leaves something that no longer depends on the lane.
+- `atoms[thread, position]`: what each thread holds or wants; -1 for nothing.
+- `where[thread, position]`: the place that has each of those.
+- `addresses[atom]`: a memory's layout. So `addresses[atoms]` is what each thread must access.
+
+Where the two CTAs of a pair differ, a table has the rows of both. The number of warps comes from `Code`, and may be any
+power of two. Only TMEM needs exactly four.
+
+| To learn                                     | Read                                                     |
+|----------------------------------------------|----------------------------------------------------------|
+| How a copy is put together                   | `copies`, and `row_reductions` for the reducing load     |
+| How routes are priced and chosen             | `code`                                                   |
+| How tiles become tables                      | `views`, `starts`                                        |
+| How addresses become loads and stores        | `access`, `division`, `tmem`                             |
+| How atoms change threads                     | `exchange`, `shuffles`                                   |
+| How scratch is laid out                      | `scratch_layouts`, `irregular_layouts`                   |
+| How atoms change registers within a thread   | `arrange`                                                |
+| How a table becomes an expression            | `formulas`                                               |
 """
 
 import lazy_loader
