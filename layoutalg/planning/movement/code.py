@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import LANES, WARPS, WORD_BITS
+from layoutalg.hardware.memory import LANES, WORD_BITS
 from layoutalg.hardware.targets import Target
 from layoutalg.ir.instructions import Constant, Instruction
 
@@ -40,9 +40,7 @@ class OverBudget(Exception):
 class Code:
     """The instructions for one operation, which moves atoms of `atom_bits` on `warps` warps, a power of two."""
 
-    def __init__(
-        self, target: Target, atom_bits: int, scratch_budget: int, next_register: int, warps: int = WARPS
-    ) -> None:
+    def __init__(self, target: Target, atom_bits: int, scratch_budget: int, next_register: int, warps: int) -> None:
         self.target = target
         self.warps, self.threads = warps, warps * LANES
         self.atom_bits = atom_bits
@@ -73,7 +71,8 @@ class Code:
     def add(self, instruction: Instruction) -> None:
         self.instructions.append(instruction)
         self._issued += costs.cost_of(instruction.NAME)
-        self.expect(0)
+        if self._issued > self._ceiling:
+            raise OverBudget
 
     def expect(self, cost: int) -> None:
         """Gives up now if this much more is certain to go over the budget."""
