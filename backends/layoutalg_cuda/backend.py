@@ -30,7 +30,7 @@ class CudaBackend:
     """Translates plans to CUDA C++ that needs no header, and compiles it with nvcc."""
 
     name = "cuda"
-    capabilities = Capabilities(targets=TARGETS, far_addresses=True)
+    capabilities = Capabilities(targets=TARGETS, far_addresses=True, warps=(1, 2, 4, 8, 16, 32))
 
     def source(
         self,
@@ -58,7 +58,7 @@ class CudaBackend:
         source = _text(program, what, name, scratch_bytes)
         ptx = compile_source(source, program.target)
         check_collectives(program, ptx)
-        return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
+        return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group, threads=program.threads)
 
 
 def compile_source(source: str, target: str = "sm_100a") -> str:

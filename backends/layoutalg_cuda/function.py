@@ -26,9 +26,14 @@ def function_text(program: ir.Program, name: str, purpose: list[str], report: Re
         usage = f"Launch {blocks} of {threads} with {program.shared_bytes} bytes of dynamic shared memory."
         start = f'extern "C" __global__ void __launch_bounds__({program.threads}){cluster} {name}('
     else:
-        usage = f"All {threads} of a warpgroup call this together, once whatever wrote its operands has finished."
+        group = "warpgroup" if program.warps == 4 else "group"
+        usage = f"All {threads} of a {group} call this together, once whatever wrote its operands has finished."
+        if program.warps != 4:
+            usage += f" A group starts at a multiple of {program.threads} in its block."
         if any(isinstance(one, ir.Barrier) and one.scope == "warpgroup" for one in program.instructions):
-            usage += " Warpgroup w of the block uses named barrier w + 1."
+            usage += f" {group.capitalize()} w of the block uses named barrier w + 1."
+            if program.warps < 4:
+                usage += " There are 16, so only groups 0 to 14 may call this."
         start = f"__device__ __forceinline__ void {name}("
         if _is_issued(program):
             usage = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from typing import Any, Protocol, runtime_checkable
 
 import attrs
@@ -9,10 +10,12 @@ import attrs
 import layoutalg as la
 from layoutalg._pickles import gained_fields
 from layoutalg.backend.toolkit import Assembled, assemble
+from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED
 from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware import target_of
+from layoutalg.hardware.memory import THREADS, WARPS
 from layoutalg.ir.instructions import FarAddress
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan
@@ -27,13 +30,18 @@ def _names(values: Any) -> frozenset[str] | None:
     return None if values is None else frozenset(values)
 
 
+def _counts(values: Any) -> frozenset[int]:
+    return frozenset(integers(tuple(values) if isinstance(values, Set) else values, "the numbers of warps", 1))
+
+
 @gained_fields
 @attrs.frozen
 class Capabilities:
     """What a backend can translate. `opcodes` are as in `Plan.counts`. `None` means all there are.
 
     `reserved_shared_bytes` is the shared memory that the backend adds to each kernel, which a plan cannot have.
-    With `far_addresses` it takes a `FarAddress`, as `inline_ptx` does.
+    With `far_addresses` it takes a `FarAddress`, as `inline_ptx` does. `warps` are the values of `Program.warps` that
+    it takes: by default only four.
 
     >>> Capabilities(targets=["sm_90a"]).lacks(Program((), target="sm_100a"))
     ('target sm_100a',)
@@ -44,6 +52,7 @@ class Capabilities:
     max_cta_group: int = 2
     reserved_shared_bytes: int = attrs.field(default=0, kw_only=True)
     far_addresses: bool = attrs.field(default=False, kw_only=True)
+    warps: frozenset[int] = attrs.field(default=frozenset({WARPS}), converter=_counts, kw_only=True)
 
     def lacks(self, program: Program) -> tuple[str, ...]:
         """What `program` needs and the backend does not have."""
@@ -52,6 +61,8 @@ class Capabilities:
             missing.append(f"target {program.target}")
         if program.cta_group > self.max_cta_group:
             missing.append(f"cta_group={program.cta_group}")
+        if program.warps not in self.warps:
+            missing.append(f"fragments on {program.warps} warps (it takes {', '.join(map(str, sorted(self.warps)))})")
         addresses = (effect.address for instruction in program.instructions for effect in instruction.effects)
         if not self.far_addresses and any(isinstance(address, FarAddress) for address in addresses):
             missing.append("buffers of more than 2 GiB")
@@ -60,12 +71,13 @@ class Capabilities:
         return tuple(missing)
 
 
+@gained_fields
 @attrs.frozen
 class Compiled:
     """A kernel as PTX, with the `source` that it was compiled from.
 
-    It takes one pointer for each of `params`. Launch it as one cluster of `ctas` blocks of 128 threads, each with
-    `shared_bytes` of dynamic shared memory.
+    It takes one pointer for each of `params`. Launch it as one cluster of `ctas` blocks of `threads` threads, each
+    with `shared_bytes` of dynamic shared memory.
     """
 
     ptx: str = attrs.field(repr=False)
@@ -73,6 +85,7 @@ class Compiled:
     source: str = attrs.field(repr=False)
     shared_bytes: int = 0
     ctas: int = 1
+    threads: int = attrs.field(default=THREADS, kw_only=True)
 
     def assemble(self) -> Assembled:
         """Runs ptxas, for the cubin and the counts of registers and spills."""

@@ -22,7 +22,6 @@ from layoutalg.hardware.memory import (
     TMEM_HALF_QUARTER,
     TMEM_LANE_STRIDE,
     VECTOR_BYTES,
-    WARPS,
     WORD_BITS,
 )
 from layoutalg.hardware.targets import TARGETS
@@ -34,6 +33,7 @@ from layoutalg.ir.operations import Mma, inputs_of
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
 from layoutalg.ir.typed_json import one_of, refusal, within
+from layoutalg.ir.warps import warps_of
 from layoutalg.tiles import GmemTile, SmemTile, Tile
 
 _MBARRIER_BYTES = 8
@@ -64,7 +64,7 @@ def validate_signature(plan: Plan) -> None:
     paired = any(isinstance(op, Mma) and op.cta_group == 2 for op in plan.operations)
     _require("cta_group", program.cta_group, 1 + (paired or any(tile.cta_split is not None for tile in operands)))
     _require("variables", list(program.variables), list(_starts(plan)))
-    _require("warps", program.warps, WARPS)
+    _require("warps", program.warps, warps_of(plan.operations))
     _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
     _check_fragments(plan)
 

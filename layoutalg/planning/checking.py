@@ -21,10 +21,11 @@ from layoutalg.hardware.memory import WARPS
 from layoutalg.hardware.targets import target_of
 from layoutalg.ir.naming import with_names
 from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.ir.warps import warps_of
 from layoutalg.planning import kernel_rules, placement
 from layoutalg.planning.lowerings.base import Setting
 from layoutalg.planning.lowerings.dispatch import lowering_of
-from layoutalg.tiles import Fragment, Tile
+from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import view_like
 
 # A fix may trade an error for the warning that states the same doubt about a route which is not refused.
@@ -73,8 +74,9 @@ def settle(op: Operation | Kernel, target: str, scratch_bytes: int | None, barri
     ops = operations_of(named)
     problems = list(kernel_rules.name_problems(ops))
     places = placement.place(ops, chip, problems, standalone=isinstance(op, Kernel), barrier=barrier)
-    warps = max((tile.warps for one in ops for tile in one.tiles.values() if isinstance(tile, Fragment)), default=WARPS)
-    setting = Setting(chip, kernel_rules.cta_group_of(ops), warps, scratch=min(limit, len(places.free)))
+    setting = Setting(chip, kernel_rules.cta_group_of(ops), warps_of(ops), scratch=min(limit, len(places.free)))
+    if unrunnable := list(kernel_rules.warp_problems(ops)):  # the lowerings take the number of warps as settled
+        return Settled(named, setting, places, [], _report(problems + unrunnable, target, scratch_bytes))
     choices = [lowering_of(given).check(given, setting) for given in operations_of(op)]
     if isinstance(op, Kernel):
         problems += kernel_rules.unnamed_problems(op)

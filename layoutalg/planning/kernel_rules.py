@@ -7,8 +7,11 @@ from functools import partial
 
 from layoutalg.diagnostics import Fix, Problem
 from layoutalg.diagnostics.rules import kernels as rules
+from layoutalg.diagnostics.rules.foreign import TMEM_WARP_COUNT, WARP_COUNTS_MIXED
+from layoutalg.hardware.memory import WARPS
 from layoutalg.ir.naming import fresh_name
 from layoutalg.ir.operations import Kernel, Mma, Operation
+from layoutalg.ir.warps import spread_fragments
 from layoutalg.planning.coverage import Box, Region, common
 from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import label, renamed
@@ -18,6 +21,18 @@ def cta_group_of(ops: Sequence[Operation]) -> int:
     """A program is for a pair of CTAs if any of its MMAs is, or if any tile is split between two."""
     split = [tile for op in ops for tile in op.tiles.values() if tile.storage.cta_split is not None]
     return 2 if split else max([op.cta_group for op in ops if isinstance(op, Mma)], default=1)
+
+
+def warp_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
+    by_count = {tile.warps: tile for tile in reversed(spread_fragments(ops))}
+    held = " and ".join(f"{label(tile, 'a fragment')} is on {count}" for count, tile in sorted(by_count.items()))
+    in_tmem = [tile for op in ops for tile in op.tiles.values() if tile.memory == "tmem"]
+    if len(by_count) > 1:
+        yield WARP_COUNTS_MIXED.problem(f"{held} warps; go through shared memory, with one plan for each number")
+    elif in_tmem and by_count.keys() - {WARPS}:
+        yield TMEM_WARP_COUNT.problem(
+            f"{held} warps, and {label(in_tmem[0], 'a tile')} is in TMEM; give each warpgroup a plan for its own slice"
+        )
 
 
 def name_problems(ops: Sequence[Operation]) -> Iterator[Problem]:

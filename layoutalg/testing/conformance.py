@@ -253,5 +253,5 @@ def _launch(built: Compiled, kernel: Kernel, data: Data) -> dict[str, Array]:
     given = data.buffers | {name: np.array([start], np.int32) for name, start in data.starts.items()}
     multimem = {name for name, tile in tiles.items() if tile.multimem}
     arrays = [sim.Multimem(given[name]) if name in multimem else given[name] for name in built.params]
-    results = sim.run_ptx(built.ptx, arrays, threads=128, grid=blocks, cluster=blocks)
+    results = sim.run_ptx(built.ptx, arrays, threads=built.threads, grid=blocks, cluster=blocks)
     return dict(zip(built.params, results, strict=True))

@@ -1,4 +1,4 @@
-"""Tiles in the registers of a warpgroup."""
+"""Tiles in the registers of 1 to 32 warps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
-from layoutalg.hardware.memory import LANES, WARPS, WORD_BITS
+from layoutalg.hardware.memory import LANES, WORD_BITS
 from layoutalg.tiles.named_layouts import named
 from layoutalg.tiles.registers import INPUTS, RegisterLayout, Splat
 from layoutalg.tiles.tile import Recipe, Storage, Tile, is_whole, shapes_of
@@ -20,6 +20,8 @@ from layoutalg.tiles.views import buffer_name
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+WARP_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
 class Fragment(Tile):
@@ -128,8 +130,10 @@ def _constant(value: Any, element: DType) -> tuple[int, int | float]:
 
 def _checked(layout: Layout, shape: tuple[int, ...]) -> Layout:
     extents = dict(zip(layout.inputs, layout.shape, strict=True))
-    if set(extents) != set(INPUTS) or (extents["lane"], extents["warp"]) != (LANES, WARPS):
-        raise TILE_LAYOUT.error(f"a fragment's layout has inputs slot, lane (32) and warp (4), not {extents}")
+    if set(extents) != set(INPUTS) or extents["lane"] != LANES or extents["warp"] not in WARP_COUNTS:
+        raise TILE_LAYOUT.error(
+            f"a fragment's layout has inputs slot, lane (32) and warp (1, 2, 4, 8, 16 or 32), not {extents}"
+        )
     if len(layout.outputs) != len(shape) or layout.radices != shape[1:]:
         raise TILE_LAYOUT.error(
             f"a layout with outputs {layout.outputs} and radices {layout.radices} does not index the shape {shape}"

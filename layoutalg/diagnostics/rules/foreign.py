@@ -1,0 +1,23 @@
+"""Layouts as other tools write them, and the numbers of warps that they bring."""
+
+from layoutalg.diagnostics.problems import Rule
+
+_ON_WARPS = (
+    'la.Fragment((256, 8), "f32", "#ttg.blocked<{{sizePerThread = [1, 8], threadsPerWarp = [32, 1], '
+    'warpsPerCTA = [{}, 1], order = [1, 0]}}>")'
+)
+
+WARP_COUNTS_MIXED = Rule(
+    "warp-counts-mixed",
+    "layoutalg",
+    "all the warps of a plan run all of it, so its fragments are on one number of warps",
+    failing=f"la.plan(la.Copy({_ON_WARPS.format(8)}, {_ON_WARPS.format(4)}))",
+    passing=f"la.plan(la.Copy({_ON_WARPS.format(8)}, {_ON_WARPS.format(8)}))",
+)
+TMEM_WARP_COUNT = Rule(
+    "tmem-warp-count",
+    "layoutalg",
+    "a plan that uses TMEM runs on one warpgroup, whose four warps each reach their own quarter of the lanes",
+    failing=f'la.plan(la.Copy(la.TmemTile((256, 8), "f32"), {_ON_WARPS.format(8)}))',
+    passing=f'la.plan(la.Copy(la.TmemTile((256, 8), "f32"), {_ON_WARPS.format(4)}))',
+)
