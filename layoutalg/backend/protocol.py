@@ -16,7 +16,7 @@ from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware import target_of
 from layoutalg.hardware.memory import THREADS, WARPS
-from layoutalg.ir.instructions import FarAddress
+from layoutalg.ir.instructions import FarAddress, uses_tma
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import MBARRIER, Program
@@ -52,6 +52,7 @@ class Capabilities:
     max_cta_group: int = 2
     reserved_shared_bytes: int = attrs.field(default=0, kw_only=True)
     far_addresses: bool = attrs.field(default=False, kw_only=True)
+    tma: bool = attrs.field(default=False, kw_only=True)
     warps: frozenset[int] = attrs.field(default=frozenset({WARPS}), converter=_counts, kw_only=True)
 
     def lacks(self, program: Program) -> tuple[str, ...]:
@@ -66,6 +67,8 @@ class Capabilities:
         addresses = (effect.address for instruction in program.instructions for effect in instruction.effects)
         if not self.far_addresses and any(isinstance(address, FarAddress) for address in addresses):
             missing.append("buffers of more than 2 GiB")
+        if not self.tma and any(map(uses_tma, program.instructions)):
+            missing.append("TMA")
         if self.opcodes is not None:
             missing += sorted({instruction.opcode for instruction in program.instructions} - self.opcodes)
         return tuple(missing)

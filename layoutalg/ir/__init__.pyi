@@ -10,6 +10,10 @@ from .index import (
 from .instructions import (
     Address as Address,
     Barrier as Barrier,
+    BulkCommit as BulkCommit,
+    BulkLoad as BulkLoad,
+    BulkStore as BulkStore,
+    BulkWait as BulkWait,
     Commit as Commit,
     Constant as Constant,
     Extremum as Extremum,
@@ -19,6 +23,7 @@ from .instructions import (
     Jump as Jump,
     Load as Load,
     LoadMatrix as LoadMatrix,
+    MbarrierExpect as MbarrierExpect,
     MbarrierInit as MbarrierInit,
     MbarrierWait as MbarrierWait,
     MoveMatrix as MoveMatrix,
@@ -30,6 +35,9 @@ from .instructions import (
     Shuffle as Shuffle,
     Store as Store,
     StoreMatrix as StoreMatrix,
+    TensorBox as TensorBox,
+    TensorLoad as TensorLoad,
+    TensorStore as TensorStore,
     TmemAllocate as TmemAllocate,
     TmemCopy as TmemCopy,
     TmemFence as TmemFence,
@@ -44,4 +52,11 @@ from .instructions import (
 )
 from .operations import Copy as Copy, Kernel as Kernel, Mma as Mma, Operation as Operation, ReduceLoad as ReduceLoad
 from .plan import Plan as Plan
-from .program import MBARRIER as MBARRIER, SCRATCH as SCRATCH, Binding as Binding, Buffer as Buffer, Program as Program
+from .program import (
+    MBARRIER as MBARRIER,
+    SCRATCH as SCRATCH,
+    Binding as Binding,
+    Buffer as Buffer,
+    MapBinding as MapBinding,
+    Program as Program,
+)

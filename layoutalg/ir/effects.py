@@ -36,6 +36,8 @@ class Completion(Enum):
     TMEM_LOAD = auto()  # tcgen05.wait::ld
     TMEM_STORE = auto()  # tcgen05.wait::st
     COMMIT = auto()  # tcgen05.commit, and a wait on its mbarrier
+    TRANSACTION = auto()  # a wait on the mbarrier that counts its bytes
+    BULK_GROUP = auto()  # cp.async.bulk.commit_group, and wait_group
 
 
 class ThreadBytes(NamedTuple):

@@ -15,7 +15,9 @@ from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
 
 import attrs
 
-from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, WORD_BITS
+from layoutalg._pickles import GAINED, gained_fields
+from layoutalg.hardware.memory import TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, VECTOR_BYTES, WORD_BITS
+from layoutalg.hardware.tensor_map import MAX_TRANSACTION_BYTES
 from layoutalg.ir.effects import (
     Completion,
     ControlWord,
@@ -49,6 +51,8 @@ CtaGroup = Annotated[int, Role.CTA_GROUP]
 Space = Literal["shared", "global", "multimem", "tmem"]
 MatrixForm = Literal["m8n8.b16", "m8n8.trans.b16", "m16n16.trans.b8", "m16n8.trans.b8"]
 TmemShape = Literal["32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"]
+Reduction = Literal["add", "min", "max", "and", "or", "xor"]
+BulkSize = Annotated[int, range(VECTOR_BYTES, MAX_TRANSACTION_BYTES, VECTOR_BYTES)]
 Word = Annotated[int, range(1 << WORD_BITS)]
 Size = Annotated[int, (1, 2, 4, 8, 16)]
 Num = Annotated[int, (1, 2, 4, 8, 16, 32, 64, 128)]
@@ -91,6 +95,15 @@ class SharedMatrix:
 
     address: Address
     fields: Annotated[int, range(1 << 64)]
+
+
+@attrs.frozen
+class TensorBox:
+    """A box of `Program.tensor_maps[map]`, which is a map of `buffer`. Coordinates are s32, dimension 0 first."""
+
+    buffer: str
+    map: int
+    coordinates: tuple[Index, ...]
 
 
 @attrs.frozen
@@ -231,7 +244,7 @@ class Reduce(Instruction):
     sources: Sources
     address: Address
     size: Size
-    reduce: Literal["add", "min", "max", "and", "or", "xor"]
+    reduce: Reduction
     dtype: Annotated[str, ("b32", "b64", "u32", "s32", "u64", "s64", "f32", "f64", "f16", "bf16", "f16x2", "bf16x2")]
 
     @property
@@ -431,11 +444,16 @@ class TmemFence(Instruction):
     side: Literal["before_thread_sync", "after_thread_sync"]
 
 
+@gained_fields
 @attrs.frozen
 class ProxyFence(Instruction):
-    """Makes the thread's earlier writes to shared memory visible to `tcgen05.mma` and `tcgen05.cp`."""
+    """Orders the thread's earlier accesses to shared memory before those of the tensor core and TMA.
+
+    With `all_spaces` it has no `.shared::cta`, and covers global memory too.
+    """
 
     NAME = "fence.proxy.async"
+    all_spaces: bool = attrs.field(default=False, kw_only=True, metadata=GAINED)
 
 
 @attrs.frozen
@@ -483,6 +501,127 @@ class MbarrierWait(Instruction):
     @property
     def effects(self) -> tuple[Effect, ...]:
         return (Effect(self.address, _MBARRIER, Mode.READ),)
+
+
+@attrs.frozen
+class MbarrierExpect(Instruction):
+    """`mbarrier.arrive.expect_tx`: arrives once, and makes the phase wait for `size` more bytes."""
+
+    NAME = "mbarrier.arrive.expect_tx"
+    address: Address
+    size: Annotated[int, range(1, MAX_TRANSACTION_BYTES + 1)]
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return (Effect(self.address, _MBARRIER, Mode.WRITE),)
+
+
+@attrs.frozen
+class TensorLoad(Instruction):
+    """`cp.async.bulk.tensor` from global to shared memory, which counts its bytes at the mbarrier `barrier`.
+
+    With `multicast` it writes `address`, and counts at `barrier`, in both CTAs of the pair (mask 3). With `leader` it
+    is `.cta_group::2`: it writes its own CTA, and counts at `barrier` in the even one. It never has both.
+    """
+
+    NAME = "cp.async.bulk.tensor"
+    address: Address
+    source: TensorBox
+    barrier: Address
+    multicast: bool = False
+    leader: bool = False
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return _bulk_effects(Address("global", self.source.buffer, 0), self.address, Completion.TRANSACTION)
+
+
+@attrs.frozen
+class TensorStore(Instruction):
+    """`cp.async.bulk.tensor` from shared to global memory, or `cp.reduce.async.bulk.tensor` in the map's type."""
+
+    NAME = "cp.async.bulk.tensor"
+    destination: TensorBox
+    address: Address
+    reduce: Reduction | None = None
+
+    @property
+    def opcode(self) -> str:
+        return "cp.reduce.async.bulk.tensor" if self.reduce else self.NAME
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return _bulk_effects(self.address, Address("global", self.destination.buffer, 0), Completion.BULK_GROUP)
+
+
+@attrs.frozen
+class BulkLoad(Instruction):
+    """`cp.async.bulk` of `size` contiguous bytes from global memory. The other fields are as for `TensorLoad`."""
+
+    NAME = "cp.async.bulk"
+    address: Address
+    source: Address
+    size: BulkSize
+    barrier: Address
+    multicast: bool = False
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return _bulk_effects(self.source, self.address, Completion.TRANSACTION)
+
+
+@attrs.frozen
+class BulkStore(Instruction):
+    """`cp.async.bulk` of `size` contiguous bytes to global memory, or `cp.reduce.async.bulk` in PTX's `dtype`."""
+
+    NAME = "cp.async.bulk"
+    destination: Address
+    address: Address
+    size: BulkSize
+    reduce: Reduction | None = None
+    dtype: Annotated[str, ("b32", "b64", "u32", "s32", "u64", "s64", "f32", "f64", "f16", "bf16")] | None = None
+
+    @property
+    def opcode(self) -> str:
+        return "cp.reduce.async.bulk" if self.reduce else self.NAME
+
+    @property
+    def effects(self) -> tuple[Effect, ...]:
+        return _bulk_effects(self.address, self.destination, Completion.BULK_GROUP)
+
+
+@attrs.frozen
+class BulkCommit(Instruction):
+    """Makes a group of the thread's TMA stores since the last one."""
+
+    NAME = "cp.async.bulk.commit_group"
+
+
+@attrs.frozen
+class BulkWait(Instruction):
+    """Waits for all the thread's groups but the newest `pending`. With `read`, only until their sources are read."""
+
+    NAME = "cp.async.bulk.wait_group"
+    pending: Annotated[int, range(64)] = 0
+    read: bool = False
+
+
+TmaLoad = TensorLoad | BulkLoad
+TmaStore = TensorStore | BulkStore
+
+
+def uses_tma(instruction: Instruction) -> bool:
+    """Whether it is one of TMA's, which a backend gets only if it declares `Capabilities.tma`."""
+    if isinstance(instruction, ProxyFence):
+        return instruction.all_spaces
+    return isinstance(instruction, TmaLoad | TmaStore | MbarrierExpect | BulkCommit | BulkWait)
+
+
+def _bulk_effects(source: Address, destination: Address, completion: Completion) -> tuple[Effect, ...]:
+    return (
+        Effect(source, OperandView("src"), Mode.READ, Proxy.ASYNC, completion),
+        Effect(destination, OperandView("dst"), Mode.WRITE, Proxy.ASYNC, completion),
+    )
 
 
 def _tensor_core_read(operand: Address | SharedMatrix, role: str) -> Effect:

@@ -10,8 +10,9 @@ from layoutalg import _late
 from layoutalg.diagnostics import Report
 from layoutalg.diagnostics.problems import printable
 from layoutalg.hardware import costs
+from layoutalg.hardware.tensor_map import TensorMap
 from layoutalg.ir import json_writer
-from layoutalg.ir.instructions import Instruction, TmemAllocate
+from layoutalg.ir.instructions import Instruction, MbarrierExpect, TmemAllocate
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.program import SCRATCH, Binding, Program
 
@@ -60,6 +61,16 @@ class Plan:
         allocated = [step.columns for step in self.instructions if isinstance(step, TmemAllocate)]
         ends = [(buffer.offset & 0xFFFF) + buffer.size for buffer in self.program.buffers if buffer.space == "tmem"]
         return max(allocated + ends, default=0)
+
+    @property
+    def tensor_maps(self) -> tuple[TensorMap, ...]:
+        """The maps that its TMA copies use. `program.tensor_maps` also names the buffer of each."""
+        return tuple(binding.map for binding in self.program.tensor_maps)
+
+    @property
+    def transaction_bytes(self) -> int:
+        """The bytes that its TMA loads make one CTA's mbarriers expect."""
+        return sum(step.size for step in self.instructions if isinstance(step, MbarrierExpect))
 
     @property
     def bank_conflicts(self) -> int:

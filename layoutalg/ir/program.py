@@ -6,11 +6,13 @@ import attrs
 
 from layoutalg._pickles import GAINED, gained_fields
 from layoutalg.hardware.memory import LANES, WARPS
+from layoutalg.hardware.tensor_map import TensorMap
 from layoutalg.ir.instructions import Instruction, Register, Space
 
 SCRATCH = "$scratch"  # shared memory that a plan may overwrite
 MBARRIER = "$mbarrier"  # the caller's mbarrier, at which a bare operation arrives when it has finished
 CONTROL = "$control"  # a Kernel's mbarrier, and the slot for its TMEM address
+LOADS = "$loads"  # a Kernel's mbarriers for TMA loads
 
 
 @attrs.frozen
@@ -36,6 +38,14 @@ class Binding:
     registers: tuple[Register, ...]
 
 
+@attrs.frozen
+class MapBinding:
+    """A tensor map of the global `buffer`. The map's `address` counts from the buffer's base."""
+
+    buffer: str
+    map: TensorMap
+
+
 @gained_fields
 @attrs.frozen
 class Program:
@@ -47,6 +57,8 @@ class Program:
 
     Any other program is a piece of someone's kernel. They supply the buffers, the variables and the `inputs`, take
     the `outputs`, and have waited for whatever wrote its operands.
+
+    The host encodes `tensor_maps`. How they reach the kernel is the backend's choice, so they are not in `params`.
     """
 
     instructions: tuple[Instruction, ...]
@@ -58,6 +70,7 @@ class Program:
     cta_group: int = 1
     standalone: bool = False
     warps: int = attrs.field(default=WARPS, kw_only=True, metadata=GAINED)
+    tensor_maps: tuple[MapBinding, ...] = attrs.field(default=(), kw_only=True, metadata=GAINED)
 
     @property
     def threads(self) -> int:
