@@ -1,2 +1,3 @@
 from .plan.run import ProgramRun as ProgramRun
-from .ptx.launch import Multimem as Multimem, run_ptx as run_ptx
+from .ptx.launch import Gpu as Gpu, Multimem as Multimem, run_ptx as run_ptx
+from .ptx.profile import AccessTable as AccessTable, LineAccesses as LineAccesses

@@ -6,6 +6,7 @@ one function here. Read the modules in this order; each imports only those above
     values          `Bits`: what threads hold, with a mask of the bits that are defined
     clocks          happens-before, as vector clocks
     targets         which target has which instruction
+    findings        the distinct hazards of a run that goes on after each
     state           `Machine`: the threads of one cluster, the work that is held back, and the reporting of hazards
     scheduler       which threads run next; `Wait`, by which an instruction blocks; deadlocks
     history, pages  the log of accesses behind the race checks; huge buffers of which only parts exist

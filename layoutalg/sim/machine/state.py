@@ -13,6 +13,7 @@ import numpy as np
 from layoutalg.diagnostics import LayoutError, Rule
 from layoutalg.diagnostics.rules.hazards import NEVER_WRITTEN, NOT_ON_TARGET, WARP_DIVERGENCE
 from layoutalg.sim.machine.clocks import WARP, Clocks
+from layoutalg.sim.machine.findings import Findings
 from layoutalg.sim.machine.targets import features_of, targets_with
 from layoutalg.sim.machine.values import Array, Bits
 
@@ -21,12 +22,17 @@ Pipe = Literal["ld", "st", "async"]
 
 
 class Options(NamedTuple):
-    """`strict` demands all that the manual does. `late` holds asynchronous work back until something waits for it."""
+    """`strict` demands all that the manual does. `late` holds asynchronous work back until something waits for it.
+
+    With `findings`, the run adds each hazard to them and goes on. Without, it stops at the first.
+    """
 
     target: str
     strict: bool
     hazards: bool
     late: bool
+    findings: Findings | None = None
+    core_count: int = 4  # the SMs of the device
 
 
 class Moment(NamedTuple):
@@ -61,7 +67,7 @@ class Machine:
     def __init__(
         self, options: Options, ctas: int, cta_threads: int, describe: Callable[[int], str], base: int = 0, now: int = 0
     ) -> None:
-        self.target, self.strict, self.hazards, self.late = options
+        self.target, self.strict, self.hazards, self.late, self._findings, self.core_count = options
         self.features = features_of(options.target)
         self.ctas, self.cta_threads = ctas, cta_threads
         self.exited = np.ones(ctas * cta_threads, bool)  # until the scheduler starts them
@@ -85,15 +91,21 @@ class Machine:
 
     def error(self, rule: Rule, thread: int, message: str) -> LayoutError:
         """Every problem of a running instruction is worded here. Raise it where the instruction has no meaning."""
-        return rule.error(f"{self.describe(self.site)}, {self.name_thread(thread)}: {message}")
+        return rule.error(self._located(thread, message))
 
-    def report(self, rule: Rule, thread: int, message: str) -> None:
-        """For a hazard after which the instruction could still run, such as a race. It ends the run."""
-        raise self.error(rule, thread, message)
+    def _located(self, thread: int, message: str) -> str:
+        return f"{self.describe(self.site)}, {self.name_thread(thread)}: {message}"
+
+    def report(self, rule: Rule, thread: int, message: str, *other_sites: int) -> None:
+        """For a hazard after which the instruction can still run, such as a race. The caller must be able to go on."""
+        if self._findings is None:
+            raise self.error(rule, thread, message)
+        self._findings.add(rule, (self.site, *other_sites), self._located(thread, message))
 
     def report_unordered(self, rule: Rule, thread: int, ours: str, theirs: str, site: int, missing: str) -> None:
         """For a hazard with two sides: this instruction's access, and an earlier one at `site`."""
-        self.report(rule, thread, f"{ours} is not ordered after the {theirs} in {self.describe(site)}: {missing}")
+        message = f"{ours} is not ordered after the {theirs} in {self.describe(site)}: {missing}"
+        self.report(rule, thread, message, site)
 
     def require(self, feature: str, thread: int) -> None:
         if feature not in self.features:

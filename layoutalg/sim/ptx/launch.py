@@ -1,9 +1,12 @@
-"""`run_ptx`: a kernel's arguments, and its clusters one after another."""
+"""`Gpu` and `run_ptx`: buffers, a kernel's arguments, and its clusters one after another."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +14,25 @@ from numpy.typing import NDArray
 
 import ml_dtypes
 
-from layoutalg.diagnostics.arguments import flag, integer
+from layoutalg.diagnostics import LayoutError, Problem, Report, catalogue
+from layoutalg.diagnostics.arguments import flag, integer, sequence, shown, suggestion
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
-from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, UNKNOWN_NAME
+from layoutalg.sim.machine.findings import Findings
 from layoutalg.sim.machine.scheduler import Scheduler
 from layoutalg.sim.machine.state import Machine, Options
 from layoutalg.sim.machine.values import Array
+from layoutalg.sim.ptx.decoding import Instruction
 from layoutalg.sim.ptx.geometry import Geometry
 from layoutalg.sim.ptx.instructions import PtxFrontEnd, decode
-from layoutalg.sim.ptx.spaces import AddressMap, Spaces, filled
+from layoutalg.sim.ptx.profile import AccessTable, Counts, LineAccesses, Profile
+from layoutalg.sim.ptx.spaces import AddressMap, GlobalMemory, Spaces, filled
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Entry, Variable, parse
 
 MAX_STEPS = 500_000
+_BY_VALUE = int | float | np.generic | bytes
+_KEPT_KERNELS = 16  # decoded, for a loop that launches them again
 
 
 class Multimem:
@@ -33,6 +42,161 @@ class Multimem:
         self.buffers = [np.asarray(buffer) for buffer in buffers] if isinstance(buffers, Iterable) else []
         if len({(buffer.shape, buffer.dtype) for buffer in self.buffers}) != 1:
             raise BAD_ARGUMENT.error("a Multimem takes one or more arrays of one shape and dtype")
+
+
+class Gpu:
+    """A simulated device: buffers that outlive a launch, and what all launches so far have shown.
+
+    `strict`, `ignore`, `schedule` and `max_steps` are as in `run_ptx`, but there is no limit on steps unless one is
+    given. `core_count` is the number of SMs. `progress` is called with how many of a launch's clusters have finished,
+    and how many it has. Without `profile`, `accesses` stays empty.
+
+    >>> ptx = '''.target sm_100a
+    ... .entry count(.param .u64 out) {
+    ...   .reg .b32 t; .reg .b64 p;
+    ...   ld.param.u64 p, [out]; mov.u32 t, %tid.x; mad.wide.u32 p, t, 8, p; st.global.b32 [p], t;
+    ... }'''
+    >>> gpu = Gpu()
+    >>> address = gpu.allocate(np.zeros(8, np.int32))
+    >>> gpu.launch(ptx, [address], threads=4).ok
+    True
+    >>> gpu.read(address).tolist(), gpu.accesses[0].sector_use
+    ([0, 0, 1, 0, 2, 0, 3, 0], 0.5)
+    """
+
+    def __init__(
+        self,
+        *,
+        strict: bool = False,
+        ignore: Iterable[str] = (),
+        schedule: int | None = None,
+        core_count: int = 4,
+        max_steps: int | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        profile: bool = True,
+    ) -> None:
+        if progress is not None and not callable(progress):
+            raise BAD_ARGUMENT.error(f"progress must be a function of two numbers, not {shown(progress)}")
+        self._strict, self._profiles, self._ignored = flag(strict, "strict"), flag(profile, "profile"), _codes(ignore)
+        self._schedule = None if schedule is None else integer(schedule, "schedule")
+        self._core_count = integer(core_count, "core_count", 1)
+        self._limit = math.inf if max_steps is None else integer(max_steps, "max_steps", 1)
+        self._progress = progress or (lambda done, total: None)
+        self._decoded = functools.lru_cache(_KEPT_KERNELS)(_decoded)
+        self._memory = GlobalMemory()
+        self._views: dict[int, Array | list[Array]] = {}  # live, by address; a Multimem has several
+        self._problems: dict[Hashable, Problem] = {}
+        self._counts: Counts = {}
+        self._forms: set[str] = set()
+
+    @property
+    def report(self) -> Report:
+        """Each distinct hazard of all launches, once, in the order in which they were found."""
+        return Report(self._problems.values())
+
+    @property
+    def accesses(self) -> AccessTable:
+        """For each source line: its bank conflicts, and the share of each global sector that it uses."""
+        return AccessTable(LineAccesses(*key, *counts.tolist()) for key, counts in self._counts.items())
+
+    @property
+    def forms(self) -> frozenset[str]:
+        """The instruction forms that have run."""
+        return frozenset(self._forms)
+
+    def allocate(self, array: Any, name: str = "a buffer", *, defined: bool = True) -> int:
+        """Copies an array or a `Multimem` to the device, in C order, and returns its address.
+
+        Messages call it `name`. Unless it is `defined`, a kernel must write its bytes before it relies on them.
+        """
+        multimem, name, defined = isinstance(array, Multimem), str(name), flag(defined, "defined")
+        arrays = [_array(buffer, name) for buffer in (array.buffers if multimem else [array])]
+        memories = [filled(name, each.reshape(-1).view(np.uint8)) for each in arrays]
+        for memory in () if defined else memories:
+            memory.defined[:] = 0
+        address = self._memory.add(memories, multimem)
+        views = [memory.data[: memory.size].view(arrays[0].dtype).reshape(arrays[0].shape) for memory in memories]
+        self._views[address] = views if multimem else views[0]
+        return address
+
+    def read(self, address: int) -> NDArray[Any]:
+        """A copy of the buffer at `address`, with the shape and dtype that it was given."""
+        return np.array(self._view(address))
+
+    def free(self, address: int) -> None:
+        self._view(address)
+        del self._views[address]
+        self._memory.remove(int(address))
+
+    def _view(self, address: int) -> Array | list[Array]:
+        if integer(address, "address") not in self._views:
+            raise BAD_ARGUMENT.error(f"no buffer starts at address {address:#x}: it was not allocated, or was freed")
+        return self._views[address]
+
+    def launch(
+        self,
+        ptx: str,
+        arguments: Sequence[Any],
+        threads: int | Sequence[int] = 128,
+        *,
+        grid: int | Sequence[int] | None = None,
+        cluster: int | Sequence[int] | None = None,
+        kernel: str | None = None,
+        shared_bytes: int | None = None,
+    ) -> Report:
+        """Runs a kernel, and returns its hazards. Each argument is a number, an address, or a parameter's `bytes`.
+
+        If the kernel cannot go on, as in a deadlock, `LayoutError` lists the hazards so far and then what stopped it.
+        """
+        if not isinstance(ptx, str):
+            kind = type(ptx).__name__
+            raise BAD_ARGUMENT.error(f"ptx must be text, such as the .ptx of a compiled kernel, not {kind}")
+        if not isinstance(kernel, str | None):
+            raise BAD_ARGUMENT.error(f"kernel= must name an entry, not {shown(kernel)}")
+        entry, instructions = self._decoded(ptx, kernel)
+        geometry = Geometry.of(entry, threads, grid, cluster)
+        dynamic_bytes = None if shared_bytes is None else integer(shared_bytes, "shared_bytes", 0)
+        findings = Findings(self._ignored, functools.partial(_source, entry))
+        with contextlib.closing(AddressMap(entry, dynamic_bytes, self._memory)) as address_map:
+            _bind(entry, arguments, address_map)
+            try:
+                self._run(entry, instructions, geometry, address_map, findings)
+            except LayoutError as error:
+                findings.problems.update((problem, problem) for problem in error.report.problems)
+                raise LayoutError(Report(findings.problems.values())) from None
+            finally:
+                for key, problem in findings.problems.items():
+                    self._problems.setdefault(key, problem)
+        return Report(findings.problems.values())
+
+    def _run(
+        self,
+        entry: Entry,
+        instructions: Sequence[Instruction],
+        geometry: Geometry,
+        address_map: AddressMap,
+        findings: Findings,
+    ) -> None:
+        chance = None if self._schedule is None else random.Random(self._schedule)
+        options = Options(entry.target, self._strict, True, chance is not None, findings, self._core_count)
+        profile = Profile(self._counts, functools.partial(_source, entry)) if self._profiles else None
+        total, now = math.prod(geometry.grid) // geometry.ctas, 0
+
+        def describe(site: int) -> str:
+            return str(entry.statements[site])
+
+        self._progress(0, total)
+        for number, specials in enumerate(geometry.clusters(address_map.dynamic_bytes)):
+            base = number * geometry.ctas * geometry.cta_threads
+            machine = Machine(options, geometry.ctas, geometry.cta_threads, describe, base, now)
+            run = Run(Spaces(machine, address_map, profile), specials)
+            with np.errstate(all="ignore"):
+                front = PtxFrontEnd(instructions, run)
+                Scheduler(machine, front, range(len(instructions)), chance, self._limit).run(geometry.threads())
+                run.cluster.finish()
+            now = machine.clocks.now
+            self._forms |= machine.forms
+            self._progress(number + 1, total)
 
 
 def run_ptx(
@@ -47,13 +211,15 @@ def run_ptx(
     strict: bool = False,
     schedule: int | None = None,
     max_steps: int = MAX_STEPS,
+    ignore: Iterable[str] = (),
 ) -> list[NDArray[Any] | Any]:
     """Runs a kernel, and returns `arrays` as it left them. Those given are not changed. A hazard raises `LayoutError`.
 
     An array is a pointer to its own copy, in C order; a number is passed by value. `grid` counts blocks, and defaults
     to one cluster. `kernel` chooses among several entries. `shared_bytes` bounds dynamic shared memory. `strict` also
     reports where JAX's code departs from the manual. `schedule` seeds a random order of warps, with asynchronous work
-    as late as it may be. `max_steps` limits the instructions of each cluster.
+    as late as it may be. `max_steps` limits the instructions of each cluster. The run goes on after a hazard,
+    and the error lists each distinct one, but for those whose codes are in `ignore`.
 
     >>> ptx = '''.target sm_100a
     ... .entry count(.param .u64 out) {
@@ -63,62 +229,62 @@ def run_ptx(
     >>> run_ptx(ptx, [np.zeros(4, np.int32)], threads=4)
     [array([0, 1, 2, 3], dtype=int32)]
     """
-    entry = _entry(ptx, kernel)
-    instructions = [decode(statement) for statement in entry.statements]
-    geometry = Geometry.of(entry, threads, grid, cluster)
-    address_map = AddressMap(entry, None if shared_bytes is None else integer(shared_bytes, "shared_bytes", 0))
-    results = _bind(entry, arrays, address_map)
-    chance = None if schedule is None else random.Random(integer(schedule, "schedule"))
-    options = Options(entry.target, flag(strict, "strict"), hazards=True, late=chance is not None)
-    limit, now = integer(max_steps, "max_steps", 1), 0
-    for number, specials in enumerate(geometry.clusters(address_map.dynamic_bytes)):
-        base = number * geometry.ctas * geometry.cta_threads
-        machine = Machine(options, geometry.ctas, geometry.cta_threads, lambda at: str(entry.statements[at]), base, now)
-        run = Run(Spaces(machine, address_map), specials)
-        with np.errstate(all="ignore"):
-            front = PtxFrontEnd(instructions, run)
-            Scheduler(machine, front, range(len(instructions)), chance, limit).run(geometry.threads())
-            run.cluster.finish()
-        now = machine.clocks.now
-    return [np.stack(result) if isinstance(result, list) else result for result in results]
+    limit = integer(max_steps, "max_steps", 1)
+    gpu = Gpu(strict=strict, ignore=ignore, schedule=schedule, max_steps=limit, profile=False)
+    pointers, arguments = {}, arrays
+    if isinstance(arrays, list | tuple):  # or else the launch refuses them
+        buffers = {number: array for number, array in enumerate(arrays) if not isinstance(array, _BY_VALUE)}
+        pointers = {number: gpu.allocate(array, f"argument {number}") for number, array in buffers.items()}
+        arguments = [np.uint64(pointers[at]) if at in pointers else given for at, given in enumerate(arrays)]
+    report = gpu.launch(ptx, arguments, threads, grid=grid, cluster=cluster, kernel=kernel, shared_bytes=shared_bytes)
+    if not report.ok:
+        raise LayoutError(report)
+    return [np.asarray(gpu._view(pointers[at])) if at in pointers else given for at, given in enumerate(arrays)]
 
 
-def _entry(ptx: str, name: str | None) -> Entry:
-    if not isinstance(ptx, str):
-        raise BAD_ARGUMENT.error(f"ptx must be text, such as the .ptx of a compiled kernel, not {type(ptx).__name__}")
+def _codes(ignore: Iterable[str]) -> frozenset[str]:
+    codes = sequence(ignore, "ignore", "problem codes, such as ['race']")
+    known = catalogue() if codes else {}
+    for code in codes:
+        if not isinstance(code, str) or code not in known:
+            hint = suggestion(code, known) if isinstance(code, str) else ""
+            raise UNKNOWN_NAME.error(f"ignore= takes problem codes, and {shown(code)} is not one{hint}")
+    return frozenset(codes)
+
+
+def _source(entry: Entry, site: int) -> str:
+    statement = entry.statements[site]
+    return statement.source or f"{entry.name}, {statement}"
+
+
+def _decoded(ptx: str, name: str | None) -> tuple[Entry, list[Instruction]]:
     entries = parse(ptx)
     if not entries:
         raise PTX_SYNTAX.error("the text has no .entry, so there is no kernel to run")
     chosen = [entry for entry in entries if name in (None, entry.name)]
     if len(chosen) != 1:
         raise BAD_ARGUMENT.error(f"kernel= must name one of {[entry.name for entry in entries]}, not {name!r}")
-    return chosen[0]
+    return chosen[0], [decode(statement) for statement in chosen[0].statements]
 
 
-def _bind(entry: Entry, arguments: Sequence[Any], address_map: AddressMap) -> list[Any]:
-    """Fills in the parameters. Returns a live view of each array, or for a Multimem a list of them."""
+def _bind(entry: Entry, arguments: Sequence[Any], address_map: AddressMap) -> None:
+    """Fills in the parameters."""
     if not isinstance(arguments, list | tuple) or len(arguments) != len(entry.params):
         given = len(arguments) if isinstance(arguments, list | tuple) else type(arguments).__name__
         raise BAD_ARGUMENT.error(f"{entry.name} takes a list of {len(entry.params)} arguments, not {given}")
-    results: list[Any] = []
     for number, (param, argument) in enumerate(zip(entry.params, arguments, strict=True)):
-        name, multimem = f"argument {number}", isinstance(argument, Multimem)
-        if isinstance(argument, int | float | np.generic):
-            data = _by_value(argument, param, name)
-            results.append(argument)
-        else:
-            arrays = [_array(buffer, name) for buffer in (argument.buffers if multimem else [argument])]
-            memories = [filled(name, array.reshape(-1).view(np.uint8)) for array in arrays]
-            data = address_map.add(memories, multimem).to_bytes(8, "little")
-            views = [memory.data[: memory.size].view(arrays[0].dtype).reshape(arrays[0].shape) for memory in memories]
-            results.append(views if multimem else views[0])
+        name = f"argument {number}"
+        data = _by_value(argument, param, name)
         if len(data) != param.size:
             raise BAD_ARGUMENT.error(f"{name} has {len(data)} bytes, and the parameter {param.name} has {param.size}")
         address_map.params.data[address_map.addresses[param] :][: len(data)] = np.frombuffer(data, np.uint8)
-    return results
 
 
-def _by_value(value: int | float | np.generic, param: Variable, name: str) -> bytes:
+def _by_value(value: int | float | np.generic | bytes, param: Variable, name: str) -> bytes:
+    if not isinstance(value, _BY_VALUE):
+        raise BAD_ARGUMENT.error(f"{name} must be a number, an address or bytes, not {type(value).__name__}")
+    if isinstance(value, bytes):
+        return value
     if isinstance(value, np.generic):
         return value.tobytes()
     if isinstance(value, float) or param.dtype in ("f32", "f64"):

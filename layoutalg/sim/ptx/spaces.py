@@ -6,6 +6,7 @@ access that runs off one never lands in another. A shared address has its CTA's 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from layoutalg.sim.machine.memory import ByteMemory, Region, locate
 from layoutalg.sim.machine.state import Machine, grouped
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.operands import constant_bits, constant_of
+from layoutalg.sim.ptx.profile import Profile
 from layoutalg.sim.ptx.syntax import Entry, Variable, width_of
 
 WINDOW_BITS = 40
@@ -41,13 +43,33 @@ def filled(name: str, data: Array, writable: bool = True) -> ByteMemory:
     return memory
 
 
+class GlobalMemory:
+    """The buffers of a device, which outlive a launch. A multimem address has a copy for each device."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[int, list[ByteMemory]] = {}  # by window
+        self.multimem: dict[int, bool] = {}  # by window; for a plain array, its first use decides
+        self._windows = itertools.count(_FIRST_BUFFER)
+
+    def add(self, copies: list[ByteMemory], multimem: bool = False) -> int:
+        """Maps a buffer, and returns its address."""
+        window = next(self._windows)
+        self.buffers[window] = copies
+        if multimem:
+            self.multimem[window] = True
+        return window << WINDOW_BITS
+
+    def remove(self, address: int) -> None:
+        del self.buffers[address >> WINDOW_BITS]
+        self.multimem.pop(address >> WINDOW_BITS, None)
+
+
 class AddressMap:
     """What all clusters of a launch share. `addresses` has each variable's address within its own space."""
 
-    def __init__(self, entry: Entry, dynamic_bytes: int | None) -> None:
+    def __init__(self, entry: Entry, dynamic_bytes: int | None, memory: GlobalMemory) -> None:
         self.addresses: dict[Variable, int] = {}
-        self.buffers: list[list[ByteMemory]] = []
-        self.multimem: dict[int, bool] = {}  # by window; for a plain array, its first use decides
+        self.memory = memory
         self.kernel_params = frozenset(entry.params)
         self.params = filled("the parameters", np.zeros(self._pack(entry.params), np.uint8), writable=False)
         # The parameters of a call are each thread's own, like its local variables.
@@ -61,9 +83,9 @@ class AddressMap:
         self.shared_bytes = static + self.dynamic_bytes
         if self.shared_bytes > MOST_SHARED_BYTES:
             raise BAD_ARGUMENT.error(f"{self.shared_bytes} bytes of shared memory exceed {MOST_SHARED_BYTES}")
-        for variable in entry.variables:
-            if variable.space in ("global", "const"):
-                self.addresses[variable] = self.add([filled(variable.name, _initial_bytes(variable))])
+        self._globals = [variable for variable in entry.variables if variable.space in ("global", "const")]
+        for variable in self._globals:
+            self.addresses[variable] = memory.add([filled(variable.name, _initial_bytes(variable))])
 
     def _pack(self, variables: Sequence[Variable]) -> int:
         end = 0
@@ -72,13 +94,14 @@ class AddressMap:
             end = self.addresses[variable] + variable.size
         return end
 
-    def add(self, copies: list[ByteMemory], multimem: bool = False) -> int:
-        """Maps a global buffer, and returns its address."""
-        window = _FIRST_BUFFER + len(self.buffers)
-        self.buffers.append(copies)
-        if multimem:
-            self.multimem[window] = True
-        return window << WINDOW_BITS
+    def close(self) -> None:
+        """Ends the launch, which orders all its accesses before those of the next."""
+        for variable in self._globals:
+            self.memory.remove(self.addresses[variable])
+        for copy in itertools.chain(*self.memory.buffers.values()):
+            copy.histories.clear()
+            copy.published.clear()
+            copy.undefined_stores.clear()
 
 
 def _initial_bytes(variable: Variable) -> Array:
@@ -95,8 +118,8 @@ def _initial_bytes(variable: Variable) -> Array:
 class Spaces:
     """The memories that one cluster sees."""
 
-    def __init__(self, machine: Machine, layout: AddressMap) -> None:
-        self.machine, self.layout = machine, layout
+    def __init__(self, machine: Machine, layout: AddressMap, profile: Profile | None = None) -> None:
+        self.machine, self.layout, self._profile = machine, layout, profile
         self.cluster = Cluster(machine, layout.shared_bytes)
         self.cluster.shared.regions += [Region(v.name, layout.addresses[v], v.size) for v in layout.shared]
         self._local = ByteMemory("local memory", layout.local_bytes, "local", machine.ctas * machine.cta_threads)
@@ -119,17 +142,22 @@ class Spaces:
             raise self.machine.error(hazards.OUT_OF_BOUNDS, threads[0], "its address must lie in shared memory")
         return place.starts
 
+    def count(self, kind: str, memory: ByteMemory, threads: Array, starts: Array, size: int) -> None:
+        """Adds an access that threads make by themselves to the profile, if one is kept."""
+        if self._profile and memory.space != "local":
+            self._profile.add(self.machine.site, memory.space, kind, threads, starts, size)
+
     def _through(
         self, space: str, window: int, threads: Array, offsets: Array, size: int, rows: Array | slice
     ) -> Place:
-        machine, layout = self.machine, self.layout
+        machine, memory = self.machine, self.layout.memory
         if not space and window in WINDOWS.values():
             return self._within(("shared::cluster", "local", "param")[window - 1], threads, offsets, size, rows)
-        if not 0 <= window - _FIRST_BUFFER < len(layout.buffers):
+        if window not in memory.buffers:
             address = (window << WINDOW_BITS) + int(offsets[0]) & (1 << 64) - 1
             raise machine.error(hazards.OUT_OF_BOUNDS, threads[0], f"address {address:#x} is in no global buffer")
-        memories = layout.buffers[window - _FIRST_BUFFER]
-        if layout.multimem.setdefault(window, space == "multimem") != (space == "multimem"):
+        memories = memory.buffers[window]
+        if memory.multimem.setdefault(window, space == "multimem") != (space == "multimem"):
             message = f"{memories[0].name} is used as a multimem address and as a plain one, and cannot be both"
             raise machine.error(hazards.ILLEGAL_INSTRUCTION, threads[0], message)
         return Place(memories, rows, locate(machine, memories[0].whole, threads, offsets, size))

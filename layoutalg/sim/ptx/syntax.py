@@ -18,11 +18,13 @@ from typing import NamedTuple, TypeAlias
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX, UNSUPPORTED
+from layoutalg.sim.ptx.sources import SourceLines
 
 MOST_NESTING = 64
 MOST_VARIABLE_BYTES = 1 << 24
 _TOKEN = re.compile(
-    r"""(?P<skipped>[ \t\f\v]+|//[^\n]*|\.(?:loc|file)[ \t][^\n]*)
+    r"""(?P<skipped>[ \t\f\v]+|//[^\n]*)
+      | (?P<source>\.(?:loc|file)[ \t][^\n]*)
       | (?P<lines>\n|/\*.*?\*/)
       | "[^"\n]*" | [A-Za-z_$%.](?:[\w$.]|::)* | \d+\.\d*(?:[eE][-+]?\d+)? | \d\w* | [-+{}\[\](),;:@!|<>=*&~]
       | (?P<stray>.)""",
@@ -106,9 +108,10 @@ class Statement(NamedTuple):
     operands: list[str]
     guard: list[str]
     scope: Scope
+    source: str | None = None  # the line of Python or CUDA that it came from
 
     def __str__(self) -> str:
-        return f"line {self.line} ({self.opcode})"
+        return (f"{self.source}, PTX " if self.source else "") + f"line {self.line} ({self.opcode})"
 
 
 class Entry(NamedTuple):
@@ -132,6 +135,7 @@ class _Parser:
         self.lines: list[int] = []
         self.at = 0
         self.scope_numbers = itertools.count()
+        self.sources = SourceLines()
         line = 1
         for match in _TOKEN.finditer(re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))):
             if match.lastgroup is None:
@@ -139,6 +143,8 @@ class _Parser:
                 self.lines.append(line)
             elif match.lastgroup == "lines":
                 line += match[0].count("\n")
+            elif match.lastgroup == "source":
+                self.sources.add(line, match[0])
             elif match.lastgroup == "stray":
                 raise PTX_SYNTAX.error(f"line {line}: the character {match[0]!r} has no meaning in PTX")
         self.tokens.append("")  # the end of the text
@@ -274,7 +280,7 @@ class _Parser:
             listed = self.until(";")[::2] if self.skip(".branchtargets") else None
             self.declare(scope, word, len(statements) if listed is None else listed)
         else:
-            statements.append(Statement(line, word, self.until(";"), guard, scope))
+            statements.append(Statement(line, word, self.until(";"), guard, scope, self.sources.at(line)))
 
     def declare(self, scope: Scope, name: str, meaning: Meaning) -> None:
         if name in scope.names:

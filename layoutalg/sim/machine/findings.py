@@ -1,0 +1,29 @@
+"""The hazards of a run that goes on after each of them.
+
+One mistake in a kernel is met by every thread, in every iteration and every block. So hazards are told apart only by
+their code and by the source lines of their sides, and the first of each kind stands for the rest.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
+
+from layoutalg.diagnostics import Problem, Rule
+
+MOST_LISTED = 64  # of one code: with no source lines, an unrolled loop has a hazard for each pair of its instructions
+
+
+class Findings:
+    """Those of one launch. `source_of` gives the line that a site came from."""
+
+    def __init__(self, ignored: Collection[str], source_of: Callable[[int], Hashable]) -> None:
+        self._ignored, self._source_of = ignored, source_of
+        self._counts: Counter[str] = Counter()
+        self.problems: dict[Hashable, Problem] = {}  # in the order in which they were found
+
+    def add(self, rule: Rule, sites: Collection[int], message: str) -> None:
+        key = rule.code, *map(self._source_of, sites)
+        if rule.code not in self._ignored and key not in self.problems and self._counts[rule.code] < MOST_LISTED:
+            self._counts[rule.code] += 1
+            self.problems[key] = rule.problem(message)
