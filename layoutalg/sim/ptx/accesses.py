@@ -36,6 +36,8 @@ class _Access(NamedTuple):
         op.maybe(*_CACHE_HINTS)
         while op.prefixed("L1::") or op.prefixed("L2::"):
             pass
+        if op.name in ("ld", "ldu", "st") and op.maybe("b128"):
+            op.modifiers += ["v2", "b64"]  # as `Decoder.items` gives the register
         access = cls(space, ordering, op.need(*_TYPES), int(op.maybe("v2", "v4", "v8")[1:] or 1))
         if access.size > memory.WIDEST:
             raise op.malformed(f"no access has {access.size} bytes")

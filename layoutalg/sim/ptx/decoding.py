@@ -21,7 +21,7 @@ from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX, UNSUPPORTED
 from layoutalg.sim.machine.scheduler import Wait
 from layoutalg.sim.machine.values import Array, Bits
-from layoutalg.sim.ptx.geometry import SPECIAL_REGISTERS
+from layoutalg.sim.ptx.geometry import SPECIAL_REGISTERS, TIMERS
 from layoutalg.sim.ptx.operands import Address, Name, Operand, Real, constant_bits, parse_operands
 from layoutalg.sim.ptx.packing import inverted, resized
 from layoutalg.sim.ptx.spaces import RANK_BITS, WINDOW_BITS, WINDOWS
@@ -136,6 +136,10 @@ class Decoder:
             if isinstance(meaning, Variable):
                 locate = self._variable(meaning, operand.offset, meaning.space)
                 return lambda run: Bits(locate(run).astype(UNSIGNED[size]))
+            if meaning is None and name in TIMERS:
+                return lambda run: _constant(
+                    (run.machine.clocks.now >> TIMERS[name]) % (1 << size), size, len(run.active)
+                )
             if meaning is None and name in SPECIAL_REGISTERS:
                 return lambda run: Bits(run.specials[name][run.active].astype(UNSIGNED[size]))
         register = self.register(operand, size, loose)
@@ -155,11 +159,21 @@ class Decoder:
         return lambda run, bits: run.write(register, bits)
 
     def items(self, operand: Operand, *counts: int) -> Sequence[Operand]:
-        """The parts of a vector. A lone operand is a vector of one."""
-        found: Sequence[Operand] = operand if isinstance(operand, list) else [operand]
+        """The parts of a vector. A lone operand is a vector of one, but a `.b128` register one of its two halves."""
+        found: Sequence[Operand] = operand if isinstance(operand, list) else self._halves(operand) or [operand]
         if counts and len(found) not in counts:
             raise self.malformed(f"a vector has {len(found)} parts, not {' or '.join(map(str, counts))}")
         return found
+
+    def _halves(self, operand: Operand) -> list[Name]:
+        """No NumPy integer has 128 bits, so such a register is kept as two of 64."""
+        scope = self.statement.scope
+        whole = scope.find(operand.text) if isinstance(operand, Name) else None
+        if not isinstance(whole, Register) or whole.bits != 128:
+            return []
+        halves = [Register(f"the {half} half of {whole.name}", 64, whole.scope) for half in ("low", "high")]
+        scope.names.update({half.name: half for half in halves})
+        return [Name(half.name) for half in halves]
 
     def results(self, operand: Operand, dtype: str) -> tuple[Writer, Writer]:
         """The two halves of `d|p`."""

@@ -80,7 +80,21 @@ def _arithmetic(op: Decoder) -> Step:
     add = np.add if dtype == "f64" else functools.partial(sum_to_odd, mode=mode)
     fma = np.vectorize(_fused, [float]) if dtype == "f64" else lambda a, b, c: add(a * b, c)
     functions: dict[str, Callable[..., Array]] = {"add": add, "sub": lambda a, b: add(a, -b), "mul": np.multiply}
-    return _elementwise(op, dtype, 2 if op.name in functions else 3, functions.get(op.name, fma), mode)
+    count, function = 2 if op.name in functions else 3, functions.get(op.name, fma)
+    if dtype == "f32" and op.name in ("add", "sub", "fma") and (narrow := op.maybe("f16", "bf16")):
+        return _mixed(op, [*[narrow] * (count - 1), dtype], function, mode)
+    return _elementwise(op, dtype, count, function, mode)
+
+
+def _mixed(op: Decoder, dtypes: list[str], function: Callable[..., Array], mode: str) -> Step:
+    """Such as `add.f32.bf16`, of which all operands but the last are narrow."""
+    clamp = op.maybe("sat")
+
+    def compute(*operands: Bits) -> Bits:
+        numbers = function(*(numbers_of(each.values, dtype) for each, dtype in zip(operands, dtypes, strict=True)))
+        return computed(raw_of(clamped(numbers, clamp), "f32", mode), *operands)
+
+    return op.computing("f32", dtypes, compute)
 
 
 def _approximated(op: Decoder) -> Step:

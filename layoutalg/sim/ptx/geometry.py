@@ -29,6 +29,8 @@ SPECIAL_REGISTERS = frozenset(
         "WARP_SZ",
     )
 )
+# Time is not modelled, so every timer counts executed instructions. Each register holds that count from this bit up.
+TIMERS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32, "%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
 
 
 def _extents(value: Any, what: str) -> tuple[int, ...]:

@@ -101,11 +101,12 @@ def decode(statement: Statement) -> Instruction:
     words = statement.opcode.split(".")
     if statement.opcode.startswith(_TMA) or "expect_tx" in words or "complete_tx" in words:
         raise UNSUPPORTED.error(f"{statement}: TMA is not simulated; fill shared memory with plain loads and stores")
-    if words[0] in floats.BUILDERS and words[-1] in FLOATS:
+    if words[0] in floats.BUILDERS and not set(words).isdisjoint(FLOATS):
         name, build = words[0], floats.BUILDERS[words[0]]
     else:
-        name = ".".join(words[:2]) if ".".join(words[:2]) in _BUILDERS else words[0]
-        if name not in _BUILDERS:
+        prefixes = (".".join(words[:count]) for count in range(len(words), 0, -1))
+        name = next((prefix for prefix in prefixes if prefix in _BUILDERS), "")
+        if not name:
             raise UNSUPPORTED.error(f"{statement}: the simulator does not know the instruction {statement.opcode}")
         build = _BUILDERS[name]
     decoder = Decoder(statement, name)

@@ -13,13 +13,24 @@ from collections.abc import Callable
 
 import numpy as np
 
-from layoutalg.sim.machine.values import Array, Bits, bitwise, computed, origins_of, selected, tracked
+from layoutalg.sim.machine.values import (
+    Array,
+    Bits,
+    bitwise,
+    computed,
+    join,
+    origins_of,
+    selected,
+    split,
+    tracked,
+    viewed,
+)
 from layoutalg.sim.machine.warps import BytePicker
 from layoutalg.sim.ptx.decoding import BITS, FLOATS, INTEGERS, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.operands import Operand
 from layoutalg.sim.ptx.packing import inverted, packed, resized, shifted, typed, unpacked
 from layoutalg.sim.ptx.rounding import numbers_of
-from layoutalg.sim.ptx.state import Run
+from layoutalg.sim.ptx.state import UNSIGNED, Run
 
 _SCALARS = (*BITS, *INTEGERS, "f32", "f64")
 _ORDERS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -35,6 +46,8 @@ def _controlled_by(result: Bits, *controls: Bits) -> Bits:
 
 def _move(op: Decoder) -> Step:
     """`mov`, which also packs a vector into a register, or unpacks one."""
+    if op.maybe("b128"):
+        return _move_wide(op)
     dtype, (target, source) = op.need("pred", *_SCALARS), op.operands(2)
     targets, sources = op.items(target, 1, 2, 4), op.items(source, 1, 2, 4)
     count = len(targets) * len(sources)
@@ -54,6 +67,20 @@ def _move(op: Decoder) -> Step:
             write(run, bits)
 
     return unpack
+
+
+def _move_wide(op: Decoder) -> Step:
+    """`mov.b128`. Each side is two parts of 64 bits, or four of 32."""
+    targets, sources = (op.items(operand, 2, 4) for operand in op.operands(2))
+    writers = [op.result(each, f"b{128 // len(targets)}") for each in targets]
+    readers = [op.source(each, f"b{128 // len(sources)}") for each in sources]
+
+    def step(run: Run) -> None:
+        parts = split(viewed(join([read(run) for read in readers]), UNSIGNED[128 // len(targets)]))
+        for write, bits in zip(writers, parts, strict=True):
+            write(run, bits)
+
+    return step
 
 
 def _bitwise(op: Decoder) -> Step:

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
+from layoutalg.sim.ptx.expressions import evaluate
 from layoutalg.sim.ptx.syntax import integer_of, is_name, width_of
 
 _T = TypeVar("_T")
@@ -125,27 +126,13 @@ class _Reader:
         return [first, self.scalar()] if self.skip("|") else first
 
     def scalar(self) -> Scalar:
-        negated = self.skip("!")
-        if is_name(self.rest[-1]):
-            return Name(self.rest.pop(), self.offset(), negated)
-        constant = self.constant()
-        if isinstance(constant, Real):
-            return constant
-        return int(not constant) if negated else constant + self.offset()
-
-    def constant(self) -> Real | int:
-        sign = "-" if self.skip("-") else ""
-        constant = constant_of(sign + self.rest[-1])
-        if constant is None:
-            raise self.expected("a register or a number")
-        self.rest.pop()
-        return constant
-
-    def offset(self) -> int:
-        total = 0
-        while self.skip("+") or self.rest[-1] == "-":
-            term = self.constant()
-            if isinstance(term, Real):
-                raise self.expected("an integer offset")
-            total += term
-        return total
+        prefix = self.rest.pop() if self.rest[-1] in ("!", "-") else ""
+        if is_name(self.rest[-1]) and prefix != "-":
+            name = self.rest.pop()
+            return Name(name, evaluate(self.rest, self.expected) if self.rest[-1] in ("+", "-") else 0, bool(prefix))
+        if isinstance(real := constant_of(prefix + self.rest[-1]), Real):
+            self.rest.pop()
+            return real
+        if prefix:
+            self.rest.append(prefix)
+        return evaluate(self.rest, self.expected)

@@ -153,7 +153,7 @@ def test_a_deadlock_names_where_each_side_waits():
         ("ret; prmt.b32.f4e r0, t, t, t;", "not-simulated", "the modifier .f4e"),
         ("cp.async.bulk.tensor.2d.shared::cluster.global [r1], [g0, {t, t}], [r2];", "not-simulated", "TMA"),
         ("call.uni (r0), helper, (t);", "not-simulated", "function calls"),
-        ("mov.u32 r0, %clock;", "ptx-syntax", "%clock"),
+        ("mov.u32 r0, %pm0;", "ptx-syntax", "%pm0"),
         ("add.u64 r0, t, t;", "ptx-syntax", "r0 has 32 bits, where 64"),
         ("{ inner: ret; } bra inner;", "ptx-syntax", "label"),
     ],
