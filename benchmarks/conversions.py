@@ -15,15 +15,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
-
-import numpy as np
 
 import layoutalg as la
 from benchmarks.measure import Row, race, report
 from layoutalg.backend import assemble
-from layoutalg.hardware import banks
-from layoutalg.sim.machine import memory
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # else Triton warns
@@ -80,21 +75,13 @@ class Quality(NamedTuple):
 
 
 def bank_conflicts(ptx: str) -> int:
-    """From the addresses that the PTX gives on the simulator, once its opaque loads and stores are taken out."""
-    total, record = 0, memory.record
-
-    def counting(machine: Any, accessed: Any, sort: Any, threads: Any, starts: Any, size: int, *data: Any) -> None:
-        nonlocal total
-        addresses = np.full((1, 128), -1)
-        addresses[0, threads] = starts
-        total += banks.conflicts(addresses, size) * (accessed.space == "shared")
-        record(machine, accessed, sort, threads, starts, size, *data)
-
+    """Of all four warps, when the PTX runs on the simulator with its opaque loads and stores taken out."""
     ptx = re.sub(r"ld\.volatile\.global\.b32 (\S+), \[p\];", r"mov.b32 \1, 0;", ptx)
     ptx = re.sub(r"st\.volatile\.global\.b32 \[p\], \S+;", "", ptx)
-    with mock.patch.object(memory, "record", counting):
-        la.sim.run_ptx(ptx, [0] * ptx.count(".param ."))
-    return total
+    gpu = la.sim.Gpu()
+    if not (report := gpu.launch(ptx, [0] * ptx.count(".param ."))):
+        raise la.LayoutError(report)
+    return sum(line.bank_conflicts for line in gpu.accesses)
 
 
 def quality(ptx: str, scratch: int) -> Quality:

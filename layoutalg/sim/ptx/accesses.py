@@ -19,6 +19,7 @@ _TYPES = (*BITS, *INTEGERS, *FLOATS, "b8", "u8", "s8")
 _SPACES = (*SHARED, "global", "local", "const", "param", "param::entry", "param::func")
 _CACHE_HINTS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
 _REDUCTIONS = ("add", "min", "max", "inc", "dec", "exch", "cas", *reductions.BITWISE)
+_KINDS = {"st": "store", "red": "atomic", "atom": "atomic"}  # in a profile
 
 
 class _Access(NamedTuple):
@@ -59,10 +60,14 @@ class _Access(NamedTuple):
         locate, space = op.address(operand, self.space), self.space
         base = op.statement.scope.find(operand.base.text) if isinstance(operand, Address) and operand.base else None
         of_call = isinstance(base, Variable) and base.space == "param"
+        kind = _KINDS.get(op.name.removeprefix("multimem."), "load")
 
         def find(run: Run) -> list[Place]:
             actual = "local" if of_call and base not in run.spaces.layout.kernel_params else space
-            return list(run.spaces.places(actual, run.active, locate(run), self.size))
+            places = list(run.spaces.places(actual, run.active, locate(run), self.size))
+            for memories, rows, starts in places if space != "const" else ():
+                run.spaces.count(kind, memories[0], run.active[rows], starts, self.size)
+            return places
 
         return find
 
@@ -193,6 +198,7 @@ def _matrices(op: Decoder) -> Step:
         addressing = run.active = everyone[warps.address_lanes(run.machine, everyone, op.name, form, count)]
         starts = run.spaces.in_shared(space, addressing, locate(run), warps.ROW_BYTES)
         run.active, shared = everyone, run.cluster.shared
+        run.spaces.count("load" if loads else "store", shared, addressing, starts, warps.ROW_BYTES)
         if not loads:
             rows = warps.registers_to_rows(join([read(run) for read in readers]), form)
             memory.store(run.machine, shared, addressing, starts, rows)
