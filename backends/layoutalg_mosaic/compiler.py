@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import importlib.util
-import os
 import re
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from layoutalg.backend import (
-    BAD_ARGUMENT,
-    COMPILER_MISSING,
-    HOW_TO_GET_THE_COMPILER,
-    assemble,
-    nvidia_tool,
-    run_compiler,
-)
+from layoutalg.backend import BAD_ARGUMENT, COMPILER_FAILED, assemble
 from layoutalg.hardware import target_of
 from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import jax, mgpu
+from layoutalg_mosaic._jax.calls import kernels_in
 from layoutalg_mosaic.parameters import in_order
+from layoutalg_mosaic.workers import dump_of, require_compiler as require_compiler
 
 Dim3 = tuple[int, int, int]
 
@@ -78,14 +68,6 @@ def jit_ptx(function: Callable[..., Any], *arguments: Any, target: str = "sm_100
     return compile_bytecode(bytecode, target)
 
 
-def require_compiler() -> Path:
-    """The plugin that holds the compiler."""
-    spec = importlib.util.find_spec("jax_plugins") and importlib.util.find_spec("jax_plugins.xla_cuda13")
-    if spec is None or spec.origin is None or importlib.util.find_spec("jax_cuda13_plugin") is None:
-        raise COMPILER_MISSING.error(f"the Mosaic GPU compiler is not installed; {HOW_TO_GET_THE_COMPILER}")
-    return Path(spec.origin).with_name("xla_cuda_plugin.so")
-
-
 def _shapes(shapes: Any) -> tuple[Any, ...]:
     leaves = shapes if isinstance(shapes, tuple | list) else (shapes,)
     for leaf in leaves:
@@ -96,27 +78,22 @@ def _shapes(shapes: Any) -> tuple[Any, ...]:
 
 def compile_bytecode(bytecode: bytes, target: str, buffers: Sequence[int] | None = None) -> str:
     """The PTX of the one Mosaic GPU kernel in a StableHLO module, with `buffers` as its parameters."""
-    target, capability = target_of(target).name, target_of(target).compute_capability
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MOSAIC_GPU_DUMP")} | {
-        "MOSAIC_GPU_DUMP_PTX": "1",
-        "MOSAIC_GPU_DUMP_HOST_LLVM": "1",
-        "MOSAIC_GPU_CUDA_ROOT": str(nvidia_tool("ptxas").parents[1]),
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "TF_CPP_MIN_LOG_LEVEL": "2",
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        module = Path(folder, "module.mlirbc")
-        module.write_bytes(bytecode)
-        worker = Path(_jax.__file__).with_name("worker.py")
-        command = [sys.executable, "-P", worker, require_compiler(), *map(str, capability), module]
-        output = run_compiler("the Mosaic GPU compiler", [str(part) for part in command], environment).stdout
-    kernels = output.split(_PTX_HEADER)[1:]
+    with _jax.mlir_context():
+        kernels = kernels_in(_jax.ir.Module.parse(bytecode))
     if len(kernels) != 1:
         raise BAD_ARGUMENT.error(f"the function must run one Mosaic GPU kernel, and runs {len(kernels)}")
-    device, _, host = kernels[0].partition(_HOST_HEADER)
-    ptx = in_order(_PTX_HEADER + device.rstrip() + "\n", host, buffers)
+    return in_order(*compile_kernel(kernels[0], target), buffers)
+
+
+def compile_kernel(configuration: str, target: str) -> tuple[str, str]:
+    """A kernel's PTX, and the LLVM IR of the host code that launches it. `configuration` is from `kernels_in`."""
+    target, capability = target_of(target).name, target_of(target).compute_capability
+    device, _, host = dump_of(configuration, capability).partition(_PTX_HEADER)[2].partition(_HOST_HEADER)
+    if not host:
+        raise COMPILER_FAILED.error("this version of JAX does not print a kernel's PTX and host code when asked to")
+    ptx = _PTX_HEADER + device.rstrip() + "\n"
     if not target.endswith("a"):
         # Mosaic knows only the architecture-specific targets. ptxas says whether the code also suits this one.
         ptx = re.sub(r"(?m)^\.target \w+", f".target {target}", ptx)
         assemble(ptx)
-    return ptx
+    return ptx, host

@@ -1,4 +1,4 @@
-"""Puts a kernel's parameters in the order of its buffers.
+"""A kernel's parameters, and putting them in the order of its buffers.
 
 Mosaic drops the unused ones, and orders the rest as its passes happen to meet them. Only the host code that it
 generates says which is which.
@@ -10,22 +10,26 @@ import re
 from collections.abc import Sequence
 
 from layoutalg.backend import COMPILER_FAILED
+from layoutalg_mosaic.host import Launch, Pointer, read_launch
 
-_SIGNATURE = re.compile(r"\.entry (\w+)\((.*?)\)", re.S)
-_LAUNCHER = re.compile(r"^define \w+ @\w+\([^)]*ptr (%\d+)\) \{\n(.*?)^\}", re.M | re.S)
+_SIGNATURE = re.compile(r"\.entry ([\w$]+)\((.*?)\)", re.S)
+_TYPE = re.compile(r"\.[busf](\d+) [^\[]*(?:\[(\d+)\])?")
 _UNUSED = ".param .u64 {}_unused_{}"
 
 
-def _buffers_of_parameters(host: str) -> dict[int, int]:
-    """The launcher loads each buffer's address from its last argument, and stores it in a field of a struct."""
-    for buffers, code in _LAUNCHER.findall(host):
-        slots = {buffers: "0", **dict(re.findall(rf"(%\d+) = getelementptr ptr, ptr {buffers}, i32 (\d+)", code))}
-        loaded = {name: slots[at] for name, at in re.findall(r"(%\d+) = load ptr, ptr (%\d+)", code) if at in slots}
-        fields = dict(re.findall(r"(%\d+) = getelementptr \{.*\}, ptr %\d+, i32 0, i32 (\d+)", code))
-        stores = re.findall(r"store ptr (%\d+), ptr (%\d+)", code)
-        if found := {int(fields[to]): int(loaded[what]) for what, to in stores if to in fields and what in loaded}:
-            return found
-    return {}
+def _declarations(ptx: str) -> list[str]:
+    signature = _SIGNATURE.search(ptx)
+    return [text.strip() for text in signature[2].split(",") if text.strip()] if signature else []
+
+
+def parameter_bytes(ptx: str) -> list[int]:
+    """The size of each of the kernel's parameters."""
+    types = (_TYPE.findall(text)[0] for text in _declarations(ptx))
+    return [int(bits) // 8 * int(count or 1) for bits, count in types]
+
+
+def launch_of(ptx: str, host: str) -> Launch:
+    return read_launch(host, parameter_bytes(ptx))
 
 
 def in_order(ptx: str, host: str, buffers: Sequence[int] | None) -> str:
@@ -33,12 +37,16 @@ def in_order(ptx: str, host: str, buffers: Sequence[int] | None) -> str:
     signature = _SIGNATURE.search(ptx)
     if signature is None:
         return ptx
-    declared = [text.strip() for text in signature[2].split(",") if text.strip()]
-    buffer_of = _buffers_of_parameters(host)
-    others = [text for number, text in enumerate(declared) if number not in buffer_of]
-    if any(".u64" in text for text in others) or max(buffer_of, default=-1) >= len(declared):
-        raise COMPILER_FAILED.error("this version of JAX does not show which buffer each parameter of the kernel is")
-    used = {buffer: declared[number] for number, buffer in buffer_of.items()}
+    used, others = {}, []
+    for text, values in zip(_declarations(ptx), launch_of(ptx, host).parameters, strict=True):
+        if isinstance(pointer := values.get(0), Pointer) and not pointer.offset:
+            used[pointer.buffer] = text
+        elif ".u64" in text:
+            raise COMPILER_FAILED.error(
+                "this version of JAX does not show which buffer each parameter of the kernel is"
+            )
+        else:
+            others.append(text)
     wanted = sorted(used) if buffers is None else buffers
     ordered = [*(used.get(buffer, _UNUSED.format(signature[1], buffer)) for buffer in wanted), *others]
     listed = ",".join(f"\n\t{text}" for text in ordered)

@@ -1,0 +1,190 @@
+"""Reads how a kernel is launched, by running the host code that Mosaic generates for it.
+
+Only that code knows the grid, the tensor maps and which buffer each parameter is. It is straight-line LLVM IR:
+
+    %3 = load ptr, ptr %1                      ; the last argument lists the buffers: operands, then results
+    %15 = alloca [128 x i8], i64 1
+    call void @mosaic_gpu_init_tma_desc(ptr %15, ptr %3, ...)
+    store ptr %15, ptr %81                     ; a table of pointers to the parameters' values
+    call void @mosaic_gpu_launch_kernel(ptr %0, i32 2, i32 1, i32 1, ..., ptr %81)
+
+Each buffer and each `alloca` gets an address range of its own. Memory holds whole values, by address. What an unknown
+instruction gives is `None`, so that the rest of a launch can still be read.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from layoutalg.backend import COMPILER_FAILED
+
+_RANGE = 1 << 48
+_FIRST_BUFFER = 1 << 12  # the ranges below are the table of buffers, and then the allocas
+_FUNCTION = re.compile(r"^define [^@\n]*@[^(\n]+\(([^)\n]*)\)[^\n]*\{\n(.*?)^\}", re.M | re.S)
+_LAUNCHES = ("@mosaic_gpu_launch_kernel", "@mosaic_gpu_build_kernel_spec")
+_CASTS = ("ptrtoint", "inttoptr", "addrspacecast", "bitcast", "zext")
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "udiv": operator.floordiv}
+_NOISE = re.compile(r" (?:inbounds|nuw|nusw|nsw|exact)\b|, align \d+|, !.*")
+_CONSTANTS = {"null": 0, "false": 0, "true": 1}
+
+
+class Pointer(NamedTuple):
+    """A place in a buffer. Buffers are numbered through a call's operands, and then its results."""
+
+    buffer: int
+    offset: int
+
+
+class TensorMapCall(NamedTuple):
+    """The arguments of `mosaic_gpu_init_tma_desc`: the major dimension first, and counted in elements."""
+
+    base: Pointer
+    type_code: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    swizzle: int
+    box: tuple[int, ...]
+
+
+class Launch(NamedTuple):
+    """A parameter is its values, by their offsets in it. `unknown` lists the host code that was not understood."""
+
+    grid: tuple[int, ...]
+    cluster: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    parameters: list[dict[int, Pointer | TensorMapCall | int | None]]
+    unknown: list[str]
+
+
+def read_launch(host: str, parameter_bytes: Sequence[int]) -> Launch:
+    """The launch in the LLVM IR `host`, of a kernel whose parameters have the given sizes."""
+    for arguments, body in _FUNCTION.findall(host):
+        if any(f"{name}(" in body for name in _LAUNCHES):
+            return _Interpreter(arguments.split()[-1]).run(body, parameter_bytes)
+    raise COMPILER_FAILED.error("this version of JAX does not show how it launches a kernel")
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are outside all brackets."""
+    depths = itertools.accumulate((letter in "([{") - (letter in ")]}") for letter in text)
+    commas = [at for at, depth in enumerate(depths) if text[at] == "," and not depth]
+    return [text[start + 1 : end].strip() for start, end in itertools.pairwise([-1, *commas, len(text)])]
+
+
+def _layout(llvm_type: str) -> tuple[int, int, list[tuple[int, str]]]:
+    """A type's size and alignment, and the offset and type of each member."""
+    if array := re.fullmatch(r"\[(\d+) x (.*)\]", llvm_type):
+        size, alignment, _ = _layout(array[2])
+        return int(array[1]) * size, alignment, [(at * size, array[2]) for at in range(int(array[1]))]
+    if llvm_type.startswith("{"):
+        end, strictest, members = 0, 1, []
+        for member in _split(llvm_type[1:-1]):
+            size, alignment, _ = _layout(member)
+            start = end + -end % alignment
+            members.append((start, member))
+            end, strictest = start + size, max(strictest, alignment)
+        return end + -end % strictest, strictest, members
+    size = 8 if llvm_type.startswith("ptr") else max(int(llvm_type.removeprefix("i")) // 8, 1)
+    return size, size, []
+
+
+def _pointer_or_value(value: Any) -> Any:
+    if isinstance(value, int) and value >= _FIRST_BUFFER * _RANGE:
+        return Pointer(*divmod(value - _FIRST_BUFFER * _RANGE, _RANGE))
+    return value
+
+
+class _Interpreter:
+    """A struct in a register is a dict by path of indices. An array that was loaded is a dict by offset."""
+
+    def __init__(self, buffer_table: str) -> None:
+        self.registers: dict[str, Any] = {buffer_table: 0}
+        self.memory: dict[int, Any] = {}
+        self.allocas: Iterator[int] = itertools.count(_RANGE, _RANGE >> 16)
+        self.launch: list[Any] = []
+
+    def run(self, body: str, parameter_bytes: Sequence[int]) -> Launch:
+        unknown = []
+        for line in filter(None, map(str.strip, body.splitlines())):
+            result, _, instruction = line.partition(" = ") if line.startswith("%") else ("", "", line)
+            opcode, _, operands = _NOISE.sub("", instruction).partition(" ")
+            try:
+                self.registers[result] = self.execute(opcode, operands)
+            except (NotImplementedError, TypeError, ValueError):  # the last two come of an unknown value or type
+                self.registers[result] = None
+                unknown.append(instruction)
+        grid, cluster, block = (tuple(self.launch[at : at + 3]) for at in (1, 4, 7))
+        table = self.launch[-1]
+        starts = [self.memory[table + 8 * number] for number in range(len(parameter_bytes))]
+        parameters = [
+            {offset: _pointer_or_value(value) for offset, value in self.values_in(start, size).items()}
+            for start, size in zip(starts, parameter_bytes, strict=True)
+        ]
+        return Launch(grid, cluster if any(cluster) else (1, 1, 1), block, self.launch[10], parameters, unknown)
+
+    def value(self, operand: str) -> Any:
+        word = operand.split()[-1]
+        return int(word) if word.lstrip("-").isdigit() else self.registers.get(word, _CONSTANTS.get(word))
+
+    def values_in(self, start: int, size: int) -> dict[int, Any]:
+        return {address - start: value for address, value in self.memory.items() if 0 <= address - start < size}
+
+    def execute(self, opcode: str, text: str) -> Any:
+        if opcode == "call":
+            callee, _, arguments = text.partition("(")
+            return self.call(callee.split()[-1], list(map(self.value, _split(arguments[: arguments.rindex(")")]))))
+        if opcode in _CASTS:
+            return self.value(text.partition(" to ")[0])
+        first, *rest = _split(text)
+        if opcode in _ARITHMETIC:
+            return _ARITHMETIC[opcode](self.value(first), self.value(rest[0]))
+        match opcode:
+            case "alloca":
+                return next(self.allocas)
+            case "getelementptr":
+                return self.element_address(first, *map(self.value, rest))
+            case "load":
+                return self.load(first, self.value(rest[0]))
+            case "store":
+                value, address = self.value(first), self.value(rest[0])
+                parts = value if isinstance(value, dict) else {0: value}
+                self.memory |= {address + offset: part for offset, part in parts.items()}
+            case "insertvalue":
+                return (self.value(first) or {}) | {tuple(rest[1:]): self.value(rest[0])}
+            case "extractvalue":
+                return (self.value(first) or {}).get(tuple(rest))
+            case _ if opcode != "ret":
+                raise NotImplementedError
+        return None
+
+    def element_address(self, llvm_type: str, base: int, index: int, *path: int) -> int:
+        address = base + index * _layout(llvm_type)[0]
+        for member in path:
+            offset, llvm_type = _layout(llvm_type)[2][member]
+            address += offset
+        return address
+
+    def load(self, llvm_type: str, address: int) -> Any:
+        if address < _RANGE:
+            return (_FIRST_BUFFER + address // 8) * _RANGE
+        if llvm_type.startswith("["):
+            return self.values_in(address, _layout(llvm_type)[0])
+        return self.memory.get(address)
+
+    def call(self, callee: str, arguments: list[Any]) -> None:
+        if callee in _LAUNCHES:
+            # The table of parameters is made the last argument. In a kernel spec, their sizes follow it.
+            self.launch = arguments if callee == _LAUNCHES[0] else arguments[:-1]
+        elif callee == "@mosaic_gpu_init_tma_desc" and isinstance(_pointer_or_value(arguments[1]), Pointer):
+            descriptor, base, type_code, rank, sizes, strides, swizzle, box = arguments
+            sizes, strides, box = (
+                tuple(self.memory[array + 8 * axis] for axis in range(rank)) for array in (sizes, strides, box)
+            )
+            self.memory[descriptor] = TensorMapCall(_pointer_or_value(base), type_code, sizes, strides, swizzle, box)
+        else:
+            raise NotImplementedError
