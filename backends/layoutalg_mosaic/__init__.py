@@ -7,10 +7,12 @@ from layoutalg_mosaic.compiler import compile_ptx, jit_ptx
 from layoutalg_mosaic.embedding import copy, emit, load, mma, store, to_layout
 from layoutalg_mosaic.jit import jax_function
 from layoutalg_mosaic.kernels import MosaicBackend
+from layoutalg_mosaic.simulation import Simulation, simulated
 from layoutalg_mosaic.views import View, dynamic_slice, view
 
 __all__ = [
     "MosaicBackend",
+    "Simulation",
     "View",
     "compile_ptx",
     "copy",
@@ -20,6 +22,7 @@ __all__ = [
     "jit_ptx",
     "load",
     "mma",
+    "simulated",
     "store",
     "to_layout",
     "view",

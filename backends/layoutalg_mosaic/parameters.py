@@ -43,7 +43,7 @@ def in_order(ptx: str, host: str, buffers: Sequence[int] | None) -> str:
             used[pointer.buffer] = text
         elif ".u64" in text:
             raise COMPILER_FAILED.error(
-                "this version of JAX does not show which buffer each parameter of the kernel is"
+                "this version of JAX does not show which buffer each parameter is"
             )
         else:
             others.append(text)

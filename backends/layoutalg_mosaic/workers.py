@@ -99,7 +99,8 @@ class _Worker:
 
     def _ask(self, configuration: str) -> str:
         requests, replies = self._process.stdin, self._process.stdout
-        assert requests and replies
+        assert requests is not None
+        assert replies is not None
         self._served += 1
         logged = self._log.tell()
         with contextlib.suppress(BrokenPipeError):  # it has died, and the missing reply will show it

@@ -1,0 +1,141 @@
+"""Makes JAX hand its Mosaic GPU kernels to Python, in programs that it lowers for the CPU.
+
+Four things are replaced, for the whole process, and put back afterwards:
+
+- The rule that lowers a Mosaic GPU kernel. It emits a Python callback in place of the custom call.
+- Pallas's rules for the CPU, which otherwise only interpret. They take Mosaic GPU's route.
+- What a device says of itself, since kernels ask it for their architecture and the size of their grid.
+- The call of an executable. It waits for the result, so that a kernel's exception comes out of the call that ran it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src import callback, core as jax_core, dispatch
+from jax._src.interpreters import mlir, pxla
+from jax._src.pallas import mpmd, pallas_call
+from jax._src.pallas.mosaic_gpu import core as pallas_gpu, pallas_call_registration
+from jax.experimental.mosaic.gpu import core as mosaic
+from jaxlib.mlir import ir
+
+from layoutalg_mosaic._jax import device_capability
+from layoutalg_mosaic._jax.calls import kernels_in
+
+# From a kernel's configuration, the shapes of its results, and for each aliased result its operand: a function from
+# the operands to the results.
+Prepare = Callable[[str, Sequence[Any], Mapping[int, int]], Callable[..., Sequence[Any]]]
+
+# JAX's own, which one interception inside another must not mistake for the outer one's.
+_KERNEL_RULE = mosaic._mosaic_gpu_lowering_rule
+_PALLAS_CALL_RULE = pallas_call._pallas_call_lowering
+_MPMD_RULE = mlir._lowerings[mpmd.mpmd_map_p].rule
+_EXECUTE = pxla.ExecuteReplicated.__call__
+
+_failures: collections.deque[BaseException] = collections.deque()  # XLA keeps only the text of a callback's exception
+
+
+@contextlib.contextmanager
+def intercepting(prepare: Prepare, device: Mapping[str, Any]) -> Iterator[None]:
+    """`prepare` is called as each kernel is lowered. `device` has the attributes that every device is to show."""
+    kernel_rule = functools.partial(_lower_kernel, prepare)
+    rules = {
+        mosaic.mosaic_gpu_p: kernel_rule,
+        pallas_call.pallas_call_p: _lower_pallas_call,
+        mpmd.mpmd_map_p: _lower_mpmd_map,
+    }
+    device_capability()  # starts JAX without its complaint about a missing GPU
+    with contextlib.ExitStack() as undo:
+        undo.callback(jax.clear_caches)
+        if jax.default_backend() != "cpu":
+            undo.callback(jax.config.update, "jax_default_device", jax.config.jax_default_device)
+            jax.config.update("jax_default_device", jax.devices("cpu")[0])
+        for primitive, rule in rules.items():
+            undo.callback(_restore_rule, primitive, mlir._platform_specific_lowerings["cpu"].get(primitive))
+            mlir.register_lowering(primitive, rule, "cpu")
+        # Pallas calls these two by name.
+        undo.enter_context(mock.patch.object(mosaic, "_mosaic_gpu_lowering_rule", kernel_rule))
+        undo.enter_context(mock.patch.object(pallas_call, "_pallas_call_lowering", _lower_pallas_call))
+        undo.enter_context(mock.patch.object(pxla.ExecuteReplicated, "__call__", _execute_and_wait))
+        undo.enter_context(mock.patch.multiple(jax.Device, create=True, **device))
+        jax.clear_caches()
+        yield
+
+
+def _restore_rule(primitive: Any, entry: Any) -> None:
+    rules = mlir._platform_specific_lowerings["cpu"]
+    if entry is None:
+        del rules[primitive]
+    else:
+        rules[primitive] = entry
+
+
+def _is_for_cpu(context: Any) -> bool:
+    return tuple(context.module_context.platforms) == ("cpu",)
+
+
+def _lower_pallas_call(context: Any, *operands: Any, **params: Any) -> Any:
+    rule = getattr(pallas_call_registration, "pallas_call_lowering", None)  # until JAX 0.11.1
+    is_mosaic = isinstance(params["compiler_params"], pallas_gpu.CompilerParams | None)
+    if rule is None or params["interpret"] or not is_mosaic or not _is_for_cpu(context):
+        rule = _PALLAS_CALL_RULE
+    return rule(context, *operands, **params)
+
+
+def _lower_mpmd_map(context: Any, *operands: Any, **params: Any) -> Any:
+    is_mosaic = all(isinstance(mesh, pallas_gpu.Mesh) for mesh in params["meshes"])
+    if params["interpret"] or not is_mosaic or not hasattr(mpmd, "_mpmd_map_mgpu_lowering"):
+        return _MPMD_RULE(context, *operands, **params)  # in JAX 0.10 it goes on to pallas_call's
+    return mpmd._mpmd_map_mgpu_lowering(context, *operands, **params)
+
+
+def _lower_kernel(prepare: Prepare, context: Any, *operands: Any, **params: Any) -> Any:
+    if not _is_for_cpu(context):
+        return _KERNEL_RULE(context, *operands, **params)
+    aside = ir.Module.create()
+    try:
+        with ir.InsertionPoint(aside.body):
+            _KERNEL_RULE(context, *operands, **params)
+        (configuration,) = kernels_in(aside)
+    finally:
+        for operation in reversed(list(aside.body.operations)):  # they use values of the real program
+            operation.erase()
+
+    inputs, outputs = ([jax_core.physical_aval(a) for a in avals] for avals in (context.avals_in, context.avals_out))
+    aliases = {result: operand for operand, result in params.get("input_output_aliases", ())}
+    aliases |= {len(outputs) - back: len(inputs) - back for back in range(1, len(params["inout_types"]) + 1)}
+    run = prepare(configuration, outputs, aliases)
+
+    def keeping_failures(*arrays: Any) -> Sequence[Any]:
+        try:
+            return run(*arrays)
+        except BaseException as failure:
+            _failures.append(failure)
+            raise
+
+    sharding = callback._callback_op_sharding(context.module_context.axis_context, None, outputs)
+    return callback.emit_python_callback(
+        context, keeping_failures, None, operands, inputs, outputs, has_side_effect=True, sharding=sharding
+    )[0]
+
+
+def _execute_and_wait(executable: Any, *arguments: Any) -> Any:
+    if not executable.has_host_callbacks:
+        return _EXECUTE(executable, *arguments)
+    executable.has_unordered_effects = True  # or later calls would take jit's fast path, which does not come here
+    try:
+        results = jax.block_until_ready(_EXECUTE(executable, *arguments))
+        jax.effects_barrier()
+    except Exception:
+        if not _failures:
+            raise
+    else:
+        return results
+    dispatch.runtime_tokens.clear()  # they hold the failure too, and would raise it again
+    raise _failures.popleft()
