@@ -62,7 +62,7 @@ RACE = _hazard(
 )
 NOT_AWAITED = _hazard(
     "async-not-awaited",
-    "tcgen05.mma and tcgen05.cp go on using their operands until their commit arrives at an mbarrier",
+    "an MMA or an asynchronous copy goes on using its operands until its mbarrier or its group has been waited for",
     _COPIED,
     _WAIT,
     "",
@@ -83,7 +83,7 @@ MISSING_TMEM_FENCE = _hazard(
 )
 MISSING_PROXY_FENCE = _hazard(
     "missing-proxy-fence",
-    "tcgen05.mma and tcgen05.cp read through the async proxy, which sees ordinary stores only after fence.proxy.async",
+    "the tensor core and TMA use the async proxy, which sees ordinary accesses only after fence.proxy.async",
     _COPIED,
     " fence.proxy.async;",
     "",
@@ -200,7 +200,7 @@ UNSUPPORTED = _hazard(
     "the simulator refuses what it does not model, and never skips it",
     "mov.b32 r, t;",
     "mov.b32 r, t;",
-    "cp.async.bulk.commit_group;",
+    "tex.1d.v4.s32.s32 {r, r, r, r}, [g, {t}];",
     origin="layoutalg",
 )
 PTX_SYNTAX = _hazard(

@@ -20,11 +20,15 @@ import numpy as np
 from layoutalg.sim.machine.values import Array
 
 PLAIN = 0  # ordinary accesses
-PROXY = 1  # ordinary accesses, followed by a proxy fence
-ASYNC = 2  # tcgen05.mma and tcgen05.cp
-LOADED = 3  # tcgen05.ld
-STORED = 4  # tcgen05.st
-CHANNELS = 5
+PROXY = 1  # ordinary accesses, followed by a proxy fence for shared memory
+GLOBAL_PROXY = 2  # and by one for global memory
+ASYNC = 3  # tcgen05.mma and tcgen05.cp
+LANDED = 4  # copies that an mbarrier counts. A column stands for an mbarrier here, and not for a thread
+BULK_READ = 5  # the reading of a bulk store's source
+BULK_WRITTEN = 6  # the writing of its target
+LOADED = 7  # tcgen05.ld
+STORED = 8  # tcgen05.st
+CHANNELS = 9
 WARP = 32
 FOREVER = np.iinfo(np.int64).max
 
@@ -61,6 +65,12 @@ class Clocks:
         if len(threads) == self.threads:
             self.settled = max(self.settled, int(row[PLAIN, :-1].min()))
 
+    def complete(self, channel: int, thread: int, time: int) -> None:
+        """`thread` has waited for its own work in `channel`, of all that it issued up to `time`."""
+        row = np.zeros_like(self._rows[0])
+        row[channel, thread] = time
+        self.acquire(np.array([thread]), row)
+
     def synchronise(self, threads: Array) -> None:
         self.acquire(threads, self.release(threads))
 
@@ -69,6 +79,7 @@ class Clocks:
         if base == self.base:
             return row
         earlier = np.zeros_like(row)
+        earlier[:, -1] = row.max(axis=1)
         earlier[PLAIN, -1] = row.max()
         return earlier
 
@@ -77,15 +88,16 @@ class Clocks:
         self._view_at_fence[threads] = self.view[threads]
         self._fenced[threads] = self.now
 
-    def proxy_fence(self, threads: Array) -> None:
+    def proxy_fence(self, threads: Array, shared: bool = True, global_: bool = False) -> None:
         """Covers the thread's own writes, and those that it has already synchronised with."""
+        channels = slice(PROXY if shared else GLOBAL_PROXY, (GLOBAL_PROXY if global_ else PROXY) + 1)
 
         def publish(known: Array) -> Array:
             known = known.copy()
-            known[PROXY] = np.maximum(known[PROXY], known[PLAIN])
+            known[channels] = np.maximum(known[channels], known[PLAIN])
             return known
 
-        self.own[PROXY, threads] = self.now
+        self.own[channels, threads] = self.now
         self._change(threads, publish)
 
     def ordered(self, channel: int, threads: Array, agents: Array, times: Array | int) -> Array:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 
 from layoutalg.sim.machine.barriers import Barriers
+from layoutalg.sim.machine.clocks import BULK_READ, BULK_WRITTEN
+from layoutalg.sim.machine.groups import Groups
 from layoutalg.sim.machine.mbarriers import Mbarriers
 from layoutalg.sim.machine.memory import ByteMemory
 from layoutalg.sim.machine.state import Machine
@@ -22,6 +24,7 @@ class Cluster:
         self.shared = ByteMemory("shared memory", shared_bytes, "shared", machine.ctas)
         self.barriers = Barriers(machine)
         self.mbarriers = Mbarriers(machine, self.shared)
+        self.bulk_groups = Groups(machine, [("bulk read", BULK_READ), ("bulk write", BULK_WRITTEN)])
         self._allocator: TmemAllocator | None = None
 
     @functools.cached_property

@@ -4,35 +4,46 @@ An mbarrier goes through phases 0, 1, 2, ..., and a wait names only the parity o
 phase 1 completes before a slow warp has seen phase 0 complete, that warp sees the old parity again, and hangs. Such a
 *missed phase* is found from the clocks, whatever the order of execution: each warp that waited for phase 0 must arrive
 at phase 1 itself, or be known by a thread that does to have finished waiting.
+
+A phase also waits for as many bytes as `expect_tx` has announced. The copies that bring them are the mbarrier's work,
+and not their issuer's: the mbarrier has a column of the clocks' `LANDED` channel, so one wait vouches only for its own.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, MISSED_PHASE
+from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, MISSED_PHASE, UNSUPPORTED
 from layoutalg.sim.machine.barriers import Phase
-from layoutalg.sim.machine.clocks import PLAIN, WARP
+from layoutalg.sim.machine.clocks import LANDED, PLAIN, WARP
 from layoutalg.sim.machine.memory import ByteMemory, record, store
 from layoutalg.sim.machine.scheduler import Wait
 from layoutalg.sim.machine.state import Machine, Moment, grouped
 from layoutalg.sim.machine.values import Array, Bits
 
-MOST_ARRIVALS = (1 << 20) - 1
+MOST_ARRIVALS = MOST_BYTES = (1 << 20) - 1
 # An mbarrier's bytes are opaque. Keeping a mark in them shows when something else has overwritten it.
 _MARK = np.frombuffer(b"mbarrier", np.uint8)
 
 
 class Mbarrier:
-    def __init__(self, name: str, expected: int) -> None:
+    def __init__(self, name: str, expected: int, address: int) -> None:
+        self.address = address
         self.number = 0  # of the current phase
         self.current = Phase(name, expected)
         self.released: Array | None = None  # the clock of the last completed phase
         self.arrived_warps: set[int] = set()  # in the current phase
         self.waits: list[tuple[Array, Moment]] = []  # the threads that have seen the last phase complete
+        self.expected_bytes = self.landed_bytes = 0  # in the current phase
+        self.landed_until = 0  # when the last copy that has landed was issued
+        self.issuers: Array | None = None  # what the threads knew that issued the current phase's copies
+
+    def __str__(self) -> str:
+        counts = f" and {self.landed_bytes} of its {self.expected_bytes} expected bytes"
+        return f"phase {self.number} of {self.current}" + (counts if self.expected_bytes or self.landed_bytes else "")
 
 
 class Mbarriers:
@@ -41,6 +52,7 @@ class Mbarriers:
     def __init__(self, machine: Machine, shared: ByteMemory) -> None:
         self._machine, self._shared = machine, shared
         self._by_address: dict[int, Mbarrier] = {}
+        self._agents: dict[int, int] = {}  # by address
 
     def initialise(self, threads: Array, addresses: Array, counts: Array) -> None:
         for (address, count), rows in grouped(addresses, counts):
@@ -48,7 +60,7 @@ class Mbarriers:
             if not 1 <= count <= MOST_ARRIVALS:
                 raise self._machine.error(BAD_BARRIER, threads[rows[0]], f"{name} cannot expect {count} arrivals")
             store(self._machine, self._shared, threads[rows], addresses[rows], Bits(np.tile(_MARK, (len(rows), 1))))
-            self._by_address[address] = Mbarrier(name, count)
+            self._by_address[address] = Mbarrier(name, count, address)
         self._machine.forms.add("mbarrier")
 
     def invalidate(self, threads: Array, addresses: Array) -> None:
@@ -65,8 +77,10 @@ class Mbarriers:
         record(self._machine, self._shared, "poll", threads, np.full(len(threads), address), 8)
         return self._by_address[address]
 
-    def arrive(self, threads: Array, addresses: Array, counts: Array, relaxed: bool) -> Array:
-        """Returns the number of the phase at which each thread arrived."""
+    def arrive(
+        self, threads: Array, addresses: Array, counts: Array, relaxed: bool, transactions: Array | None = None
+    ) -> Array:
+        """Returns the number of the phase at which each thread arrived, once it had announced its `transactions`."""
         numbers = np.zeros(len(threads), np.uint64)
         for (address, count), rows in grouped(addresses, counts):
             mbarrier = self.find(threads[rows], address)
@@ -74,22 +88,75 @@ class Mbarriers:
                 room = max((mbarrier.current.expected - mbarrier.current.arrived) // max(count, 1), 1)
                 arriving, numbers[rows[:room]] = threads[rows[:room]], mbarrier.number
                 known = self._machine.clocks.release(arriving, relaxed and self._machine.strict)
+                if transactions is not None:
+                    self._count_bytes(mbarrier, int(arriving[0]), expected=int(transactions[rows[:room]].sum()))
                 self.signal(mbarrier, arriving, count * len(arriving), known)
                 rows = rows[room:]
         return numbers
 
     def signal(self, mbarrier: Mbarrier, threads: Array, count: int, known: Array) -> None:
-        """`count` arrivals in all, which carry the clock `known`. Only here does a phase complete."""
+        """`count` arrivals in all, which carry the clock `known`."""
         phase = mbarrier.current
         if phase.arrived + count > phase.expected:
             raise self._machine.error(BAD_BARRIER, threads[0], f"{count} more arrivals are too many for {phase}")
         phase.add(count, known)
         mbarrier.arrived_warps.update((threads // WARP).tolist())
-        if phase.is_complete:
-            self._check_no_missed_phase(mbarrier, int(threads[0]))
-            mbarrier.released, mbarrier.current = phase.known, Phase(phase.name, phase.expected)
-            mbarrier.number += 1
-            mbarrier.arrived_warps, mbarrier.waits = set(), []
+        self._advance(mbarrier, int(threads[0]))
+
+    def expect(self, threads: Array, addresses: Array, sizes: Array) -> None:
+        """`mbarrier.expect_tx`."""
+        for (address,), rows in grouped(addresses):
+            self._count_bytes(self.find(threads[rows], address), int(threads[rows[0]]), expected=int(sizes[rows].sum()))
+
+    def complete(self, threads: Array, addresses: Array, sizes: Array) -> None:
+        """`mbarrier.complete_tx`, which counts bytes and vouches for none."""
+        for (address,), rows in grouped(addresses):
+            self._count_bytes(self.find(threads[rows], address), int(threads[rows[0]]), landed=int(sizes[rows].sum()))
+
+    def agent(self, mbarrier: Mbarrier, thread: int) -> int:
+        """The mbarrier's column in the channel `LANDED`."""
+        agent = self._agents.setdefault(mbarrier.address, len(self._agents))
+        if agent >= self._machine.clocks.threads:
+            message = f"copies to more mbarriers than the cluster's {agent} threads are not simulated"
+            raise self._machine.error(UNSUPPORTED, thread, message)
+        return agent
+
+    def deliver(self, mbarrier: Mbarrier, thread: int, size: int, write: Callable[[], None]) -> None:
+        """Issues a copy of `size` bytes that `mbarrier` counts. One mbarrier's copies land in the order of issue."""
+        machine, issued = self._machine, self._machine.clocks.now
+        known = machine.clocks.release(np.array([thread])) if machine.hazards else None
+
+        def land() -> None:
+            write()
+            mbarrier.landed_until = issued
+            if known is not None:
+                mbarrier.issuers = known if mbarrier.issuers is None else np.maximum(mbarrier.issuers, known)
+            self._count_bytes(mbarrier, thread, landed=size)
+
+        machine.issue("landing", self.agent(mbarrier, thread), land, signals=True)
+
+    def _count_bytes(self, mbarrier: Mbarrier, thread: int, expected: int = 0, landed: int = 0) -> None:
+        mbarrier.expected_bytes += expected
+        mbarrier.landed_bytes += landed
+        if abs(mbarrier.expected_bytes - mbarrier.landed_bytes) > MOST_BYTES:
+            message = f"a transaction count is at most {MOST_BYTES} bytes either way, and not so in {mbarrier}"
+            raise self._machine.error(BAD_BARRIER, thread, message)
+        self._machine.forms.add("mbarrier transactions")
+        self._advance(mbarrier, thread)
+
+    def _advance(self, mbarrier: Mbarrier, thread: int) -> None:
+        """Only here does a phase complete."""
+        phase = mbarrier.current
+        if phase.known is None or not phase.is_complete or mbarrier.expected_bytes != mbarrier.landed_bytes:
+            return
+        self._check_no_missed_phase(mbarrier, thread)
+        mbarrier.released, mbarrier.current = phase.known, Phase(phase.name, phase.expected)
+        if mbarrier.landed_until:
+            mbarrier.released = phase.known.copy()
+            mbarrier.released[LANDED, self._agents[mbarrier.address]] = mbarrier.landed_until
+        mbarrier.number += 1
+        mbarrier.arrived_warps, mbarrier.waits, mbarrier.issuers = set(), [], None
+        mbarrier.expected_bytes = mbarrier.landed_bytes = 0
 
     def wait(self, threads: Array, addresses: Array, parities: Array) -> Iterator[Wait]:
         for (address, parity), rows in grouped(addresses, parities):
@@ -98,7 +165,7 @@ class Mbarriers:
 
     def _poll(self, mbarrier: Mbarrier, threads: Array, parity: int) -> str | None:
         if mbarrier.number % 2 == parity:
-            return f"phase {mbarrier.number} of {mbarrier.current}"
+            return str(mbarrier)
         if mbarrier.released is not None:
             self._machine.clocks.acquire(threads, mbarrier.released)
             mbarrier.waits.append((threads, self._machine.moment))
@@ -108,6 +175,8 @@ class Mbarriers:
         machine, known = self._machine, mbarrier.current.known
         if not (machine.strict and machine.hazards) or known is None:
             return
+        if mbarrier.issuers is not None:
+            known = np.maximum(known, mbarrier.issuers)
         for threads, waited in mbarrier.waits:
             has_passed = known[PLAIN, :-1].reshape(-1, WARP).max(axis=1) >= waited.time  # for each warp
             for warp in sorted(set((threads // WARP).tolist()) - mbarrier.arrived_warps):

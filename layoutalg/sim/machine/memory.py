@@ -13,24 +13,73 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from layoutalg.diagnostics.rules import hazards
-from layoutalg.sim.machine.clocks import ASYNC, PLAIN, PROXY
+from layoutalg.sim.machine.clocks import ASYNC, BULK_READ, BULK_WRITTEN, GLOBAL_PROXY, LANDED, PLAIN, PROXY
 from layoutalg.sim.machine.history import Access, Conflict, History, untouched
 from layoutalg.sim.machine.pages import Pages
 from layoutalg.sim.machine.state import Machine, grouped
 from layoutalg.sim.machine.values import TRACED_STORES, Array, Bits, Origins, is_full
 
 # "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
-Kind = Literal["read", "write", "atomic", "poll", "async"]
+# A "bulk load" is the write of a copy that an mbarrier counts, and a "bulk store" that of a copy in a bulk group.
+# A "remote reduce" is to the first what a "bulk reduce" is to the second.
+Kind = Literal[
+    "read",
+    "write",
+    "atomic",
+    "poll",
+    "async",
+    "bulk load",
+    "load source",
+    "bulk store",
+    "bulk reduce",
+    "store source",
+    "remote reduce",
+]
+
+_BULK_COPIES: dict[Kind, int] = {"bulk load": LANDED, "bulk store": BULK_WRITTEN}
+_BULK_WRITES: dict[Kind, int] = {**_BULK_COPIES, "bulk reduce": BULK_WRITTEN, "remote reduce": LANDED}
+_ASYNC_READS: dict[Kind, int] = {"async": ASYNC, "load source": LANDED, "store source": BULK_READ}
+_BEFORE_ASYNC_READ: dict[Kind, int] = {"write": PROXY, "atomic": PROXY, **_BULK_WRITES}
+_BEFORE_BULK_WRITE: dict[Kind, int] = {"read": PROXY, "poll": PLAIN, **_BEFORE_ASYNC_READ, **_ASYNC_READS}
+_BEFORE_BULK_REDUCTION: dict[Kind, int] = {"read": PROXY, "write": PROXY, **_BULK_COPIES, **_ASYNC_READS}
 
 # later access -> earlier access -> the channel that must order them
 _CONFLICTS: dict[Kind, dict[Kind, int]] = {
-    "read": {"write": PLAIN, "atomic": PLAIN},
-    "write": {"read": PLAIN, "atomic": PLAIN, "poll": PLAIN, "async": ASYNC},
-    "atomic": {"write": PLAIN, "read": PLAIN, "async": ASYNC},
-    "poll": {"write": PLAIN},
-    "async": {"write": PROXY, "atomic": PROXY},
+    "read": {"write": PLAIN, "atomic": PLAIN, **_BULK_WRITES},
+    "write": {"read": PLAIN, "atomic": PLAIN, "poll": PLAIN, **_ASYNC_READS, **_BULK_WRITES},
+    "atomic": {"write": PLAIN, "read": PLAIN, **_BULK_COPIES, **_ASYNC_READS},
+    "poll": {"write": PLAIN, **_BULK_COPIES},
+    "async": _BEFORE_ASYNC_READ,
+    "load source": _BEFORE_ASYNC_READ,
+    "store source": _BEFORE_ASYNC_READ,
+    "bulk load": _BEFORE_BULK_WRITE,
+    "bulk store": _BEFORE_BULK_WRITE,
+    "bulk reduce": _BEFORE_BULK_REDUCTION,
+    "remote reduce": _BEFORE_BULK_REDUCTION,
 }
-_VERBS = {"read": "read", "write": "write", "atomic": "atomic update", "poll": "read", "async": "asynchronous read"}
+_VERBS = {
+    "read": "read",
+    "write": "write",
+    "atomic": "atomic update",
+    "poll": "read",
+    "async": "asynchronous read",
+    "bulk load": "asynchronous write",
+    "load source": "asynchronous read",
+    "bulk store": "asynchronous write",
+    "bulk reduce": "asynchronous reduction",
+    "remote reduce": "asynchronous reduction",
+    "store source": "asynchronous read",
+}
+# How asynchronous work in each channel is waited for.
+_AWAITED_BY = {
+    ASYNC: "that work must first be committed, and its mbarrier waited for",
+    LANDED: "the phase of the mbarrier that counts its bytes must first be waited for",
+    BULK_READ: "that thread must first commit the copy and run cp.async.bulk.wait_group, and others then need a barrier",
+    BULK_WRITTEN: (
+        "that thread must first commit the copy and run cp.async.bulk.wait_group without .read, and others then need "
+        "a barrier"
+    ),
+}
 WIDEST = 32
 _UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, WIDEST)}
 _ALL_DEFINED = {size: np.full(size, 0xFF, np.uint8).view(unit) for size, unit in _UNITS.items()}
@@ -157,23 +206,48 @@ def observe(machine: Machine, memory: ByteMemory, threads: Array, starts: Array)
 
 
 def record(
-    machine: Machine, memory: ByteMemory, kind: Kind, threads: Array, at: Array, size: int, data: Bits | None = None
+    machine: Machine,
+    memory: ByteMemory,
+    kind: Kind,
+    threads: Array,
+    at: Array,
+    size: int,
+    data: Bits | None = None,
+    agent: int | None = None,
 ) -> None:
-    """Records an access to `size` bytes `at` each thread's address, and reports it if it races with an earlier one."""
+    """Records an access to `size` bytes `at` each thread's address, and reports it if it races with an earlier one.
+
+    `agent` is the column of the clocks that will say that a copy is complete: an mbarrier's, or the thread's own.
+    """
     if not machine.hazards or memory.space == "local":
         return
     clocks = machine.clocks
     access = Access(threads, at, size, clocks.now, machine.site, clocks.base, clocks.settled, data)
-    for earlier_kind, channel in _CONFLICTS[kind].items():
+    for earlier_kind in _CONFLICTS[kind]:
         if earlier_kind in memory.histories:
+            channel = _channel(machine, memory, kind, earlier_kind)
             for conflict in memory.histories[earlier_kind].conflicts(access, clocks, channel):
-                _report_race(machine, memory, kind, access, earlier_kind, conflict)
+                if kind == earlier_kind == "bulk store":
+                    _report_if_differing(machine, memory, kind, access, conflict)
+                else:
+                    _report_race(machine, memory, kind, access, earlier_kind, conflict)
+    if agent is not None:  # no barrier settles a copy
+        access = access._replace(threads=np.full(len(at), agent), settled=0)
     if kind not in memory.histories:
         memory.histories[kind] = History(len(memory.data), clocks.threads)
     if kind == "write":
         _record_write(machine, memory, access)
     else:
         memory.histories[kind].log.append(access)
+
+
+def _channel(machine: Machine, memory: ByteMemory, kind: Kind, earlier_kind: Kind) -> int:
+    channel = _CONFLICTS[kind][earlier_kind]
+    if channel != PROXY:
+        return channel
+    if earlier_kind == "read" and not machine.strict:  # JAX refills a buffer that it has read with no proxy fence
+        return PLAIN
+    return GLOBAL_PROXY if memory.space == "global" else PROXY
 
 
 def _record_write(machine: Machine, memory: ByteMemory, access: Access) -> None:
@@ -184,10 +258,15 @@ def _record_write(machine: Machine, memory: ByteMemory, access: Access) -> None:
         # Comparing each row with one other at its address is enough to show that all agree.
         _, firsts, inverse = np.unique(access.starts, return_index=True, return_inverse=True)
         conflicts.append(Conflict(access, firsts[inverse], np.arange(len(inverse))))
-    for earlier, theirs, ours in conflicts:
-        differs = _differing(earlier, theirs, access, ours)
-        if differs.any():
-            _report_race(machine, memory, "write", access, "write", Conflict(earlier, theirs[differs], ours[differs]))
+    for conflict in conflicts:
+        _report_if_differing(machine, memory, "write", access, conflict)
+
+
+def _report_if_differing(machine: Machine, memory: ByteMemory, kind: Kind, access: Access, conflict: Conflict) -> None:
+    earlier, theirs, ours = conflict
+    differs = _differing(earlier, theirs, access, ours)
+    if differs.any():
+        _report_race(machine, memory, kind, access, kind, Conflict(earlier, theirs[differs], ours[differs]))
 
 
 def _differing(first: Access, first_rows: Array, second: Access, second_rows: Array) -> Array:
@@ -212,13 +291,15 @@ def _report_race(
     earlier, theirs, ours = conflict.earlier, conflict.theirs[:1], conflict.ours[:1]
     thread, other = access.threads[ours], earlier.threads[theirs]
     rule, missing = hazards.RACE, "no barrier lies between them"
-    if earlier_kind == "async":
-        rule, missing = hazards.NOT_AWAITED, "that work must first be committed, and its mbarrier waited for"
-    elif kind == "async" and machine.clocks.ordered(PLAIN, thread, other + earlier.base, earlier.time).all():
-        rule, missing = hazards.MISSING_PROXY_FENCE, "no fence.proxy.async lies between them"
+    channel = _CONFLICTS[kind].get(earlier_kind, PLAIN)
+    if channel in _AWAITED_BY:
+        rule, missing = hazards.NOT_AWAITED, _AWAITED_BY[channel]
+    elif channel == PROXY and machine.clocks.ordered(PLAIN, thread, other + earlier.base, earlier.time).all():
+        fence = "fence.proxy.async" + (" for global memory" if memory.space == "global" else "")
+        rule, missing = hazards.MISSING_PROXY_FENCE, f"no {fence} lies between them"
     elif earlier is access:
         missing = "their values differ"
     address = max(access.starts[ours[0]], earlier.starts[theirs[0]])
     later = f"its {_VERBS[kind]} of {memory.name_address(address)}"
-    former = f"{_VERBS[earlier_kind]} by {machine.name_thread(other[0], earlier.base)}"
+    former = _VERBS[earlier_kind] + ("" if channel == LANDED else f" by {machine.name_thread(other[0], earlier.base)}")
     machine.report_unordered(rule, thread[0], later, former, earlier.site, missing)

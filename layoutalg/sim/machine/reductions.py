@@ -118,6 +118,23 @@ def reduce(
     expected: Array | None = None,
 ) -> Bits:
     """Combines each row of bytes with memory, and returns what was there. `expected` is the comparand of `cas`."""
+    record(machine, memory, "atomic", threads, starts, data.values.shape[1])
+    flush = dtype == "f32" and memory.space == "global"
+    return update(machine, memory, threads, starts, data, operation, dtype, flush, expected)
+
+
+def update(
+    machine: Machine,
+    memory: ByteMemory,
+    threads: Array,
+    starts: Array,
+    data: Bits,
+    operation: str,
+    dtype: str,
+    flush: bool,
+    expected: Array | None = None,
+) -> Bits:
+    """`reduce`, with no regard to ordering. With `flush`, a sum takes subnormals for zeros."""
     size, element = data.values.shape[1], element_type(dtype)
 
     def naming(addresses: Array) -> Callable[[tuple[int, ...]], str]:
@@ -125,7 +142,6 @@ def reduce(
 
     if memory.space == "global" or operation not in (*BITWISE, "exch"):
         machine.require_defined(data, threads, naming(starts))
-    record(machine, memory, "atomic", threads, starts, size)
     before = Bits(np.empty_like(data.values), np.empty_like(data.values))
     for rows in _rounds(starts):
         old = memory.get(machine, threads[rows], starts[rows], size)
@@ -137,7 +153,6 @@ def reduce(
             if expected is not None:
                 new = Bits(np.where((old.values == expected[rows]).all(axis=1, keepdims=True), new.values, old.values))
             else:
-                flush = dtype == "f32" and memory.space == "global"
                 new = Bits(combine(operation, old.values.view(element), new.values.view(element), flush).view(np.uint8))
         memory.put(starts[rows], new)
         before.values[rows], before.mask[rows] = old.values, old.mask

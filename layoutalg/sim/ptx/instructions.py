@@ -9,13 +9,13 @@ from layoutalg.sim.machine.scheduler import Branch, Wait
 from layoutalg.sim.machine.state import grouped
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor
+from layoutalg.sim.ptx import tma
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
 from layoutalg.sim.ptx.operands import Name, Operand
 from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Statement
 
 _PAST_THE_END = 1 << 62
-_TMA = ("cp.async.bulk", "cp.reduce.async.bulk", "tensormap", "prefetch.tensormap", "fence.proxy.tensormap")
 
 
 def _nothing(run: Run) -> None:
@@ -94,13 +94,12 @@ _BUILDERS: dict[str, Builder] = {
     **logic.BUILDERS,
     **synchronisation.BUILDERS,
     **tensor.BUILDERS,
+    **tma.BUILDERS,
 }
 
 
 def decode(statement: Statement) -> Instruction:
     words = statement.opcode.split(".")
-    if statement.opcode.startswith(_TMA) or "expect_tx" in words or "complete_tx" in words:
-        raise UNSUPPORTED.error(f"{statement}: TMA is not simulated; fill shared memory with plain loads and stores")
     if words[0] in floats.BUILDERS and not set(words).isdisjoint(FLOATS):
         name, build = words[0], floats.BUILDERS[words[0]]
     else:

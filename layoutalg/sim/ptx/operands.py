@@ -45,7 +45,16 @@ class Address(NamedTuple):
 
 
 Scalar: TypeAlias = Name | Real | int
-Operand: TypeAlias = Scalar | Address | list[Scalar]  # a list is a vector, or the `d|p` of two results
+
+
+class TensorAddress(NamedTuple):
+    """`[map, {coordinates}]`."""
+
+    tensor_map: Address
+    coordinates: list[Scalar]
+
+
+Operand: TypeAlias = Scalar | Address | TensorAddress | list[Scalar]  # a list is a vector, or the `d|p` of two results
 
 
 def constant_bits(constant: Real | int, dtype: str) -> int | None:
@@ -120,10 +129,19 @@ class _Reader:
             place = self.scalar()
             if isinstance(place, Real):
                 raise self.expected("an address")
+            address = Address(None, place) if isinstance(place, int) else Address(Name(place.text), place.offset)
+            coordinates = self.coordinates() if self.skip(",") else None
             self.need("]")
-            return Address(None, place) if isinstance(place, int) else Address(Name(place.text), place.offset)
+            return address if coordinates is None else TensorAddress(address, coordinates)
         first = self.scalar()
         return [first, self.scalar()] if self.skip("|") else first
+
+    def coordinates(self) -> list[Scalar]:
+        if not self.skip("{"):
+            return [self.scalar()]
+        items = self.separated(self.scalar)
+        self.need("}")
+        return items
 
     def scalar(self) -> Scalar:
         prefix = self.rest.pop() if self.rest[-1] in ("!", "-") else ""

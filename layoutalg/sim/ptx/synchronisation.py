@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from layoutalg.sim.machine.barriers import Phase
+from layoutalg.sim.machine.mbarriers import Mbarriers
 from layoutalg.sim.machine.scheduler import Wait
 from layoutalg.sim.machine.values import Array, Bits
 from layoutalg.sim.ptx.decoding import ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step
@@ -90,8 +91,24 @@ def _arrive(op: Decoder) -> Step:
     op.maybe(*SCOPES)
     op.maybe("noComplete")
     write, find = op.result(state, op.need("b64")), shared_addresses(op, address, 8)
-    counts = deciding(op, count[0] if count else 1, "u32", "a count of arrivals")
-    return lambda run: write(run, Bits(run.cluster.mbarriers.arrive(run.active, find(run), counts(run), relaxed)))
+    sizes = deciding(op, op.operands(3)[2], "u32", "a count of bytes") if op.maybe("expect_tx") else None
+    counts = deciding(op, count[0] if count and not sizes else 1, "u32", "a count of arrivals")
+
+    def step(run: Run) -> None:
+        transactions = sizes(run) if sizes else None
+        write(run, Bits(run.cluster.mbarriers.arrive(run.active, find(run), counts(run), relaxed, transactions)))
+
+    return step
+
+
+def _count_bytes(op: Decoder) -> Step:
+    op.maybe("relaxed")
+    op.maybe("cta", "cluster")
+    op.need("b64")
+    address, size = op.operands(2)
+    find, sizes = shared_addresses(op, address, 8), deciding(op, size, "u32", "a count of bytes")
+    count = Mbarriers.expect if op.name == "mbarrier.expect_tx" else Mbarriers.complete
+    return lambda run: count(run.cluster.mbarriers, run.active, find(run), sizes(run))
 
 
 def _wait(op: Decoder) -> Step:
@@ -123,11 +140,22 @@ def _wait(op: Decoder) -> Step:
     return step
 
 
+def _proxy_fence(op: Decoder) -> Step:
+    op.operands(0)
+    proxy = op.need("async", "async::generic", "alias")
+    if proxy == "alias":  # no memory has two addresses here
+        return lambda run: None
+    if proxy == "async::generic":
+        op.need("acquire", "release")
+        op.need("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+        space = op.need("cluster")
+    else:
+        space = op.maybe("global", *SHARED)
+    return lambda run: run.machine.clocks.proxy_fence(run.active, space != "global", space in ("", "global"))
+
+
 def _fence(op: Decoder) -> Step:
     op.operands(0)
-    if op.maybe("proxy"):
-        covers_shared = op.need("async", "alias") == "async" and op.maybe("global", *SHARED) != "global"
-        return lambda run: run.machine.clocks.proxy_fence(run.active) if covers_shared else None
     for choices in (ORDERINGS, (*SCOPES, "gl")):
         op.maybe(*choices)
     for_all_memory = not op.maybe("mbarrier_init")
@@ -142,5 +170,7 @@ BUILDERS: dict[str, Builder] = {
     "mbarrier.inval": _invalidate,
     "mbarrier.arrive": _arrive,
     **dict.fromkeys(("mbarrier.try_wait", "mbarrier.test_wait"), _wait),
+    **dict.fromkeys(("mbarrier.expect_tx", "mbarrier.complete_tx"), _count_bytes),
     **dict.fromkeys(("fence", "membar"), _fence),
+    **dict.fromkeys(("fence.proxy", "membar.proxy"), _proxy_fence),
 }
