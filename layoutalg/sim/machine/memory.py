@@ -74,9 +74,9 @@ _VERBS = {
 _AWAITED_BY = {
     ASYNC: "that work must first be committed, and its mbarrier waited for",
     LANDED: "the phase of the mbarrier that counts its bytes must first be waited for",
-    BULK_READ: "that thread must first commit the copy and run cp.async.bulk.wait_group, and others then need a barrier",
+    BULK_READ: "that thread must first commit the copy and run cp.async.bulk.wait_group; others then need a barrier",
     BULK_WRITTEN: (
-        "that thread must first commit the copy and run cp.async.bulk.wait_group without .read, and others then need "
+        "that thread must first commit the copy and run cp.async.bulk.wait_group without .read; others then need "
         "a barrier"
     ),
 }

@@ -18,7 +18,8 @@ from layoutalg.sim.machine.targets import features_of, targets_with
 from layoutalg.sim.machine.values import Array, Bits
 
 # Work completes in order within one thread's pipe: tcgen05.ld, tcgen05.st, and the tensor core's MMAs and copies.
-Pipe = Literal["ld", "st", "async"]
+# A "landing" pipe is an mbarrier's, and the two stages of a bulk store have a pipe for each group.
+Pipe = Literal["ld", "st", "async", "landing", "bulk read", "bulk write"]
 
 
 class Options(NamedTuple):
@@ -166,6 +167,8 @@ class Machine:
             run()
             if signals and until_signal:
                 break
+        if not pending:
+            self._pending.pop((pipe, thread), None)
         self.site = site
 
     def complete_a_signal(self) -> bool:
@@ -177,5 +180,5 @@ class Machine:
         return False
 
     def complete_all(self) -> None:
-        for pipe, thread in self._pending:
+        for pipe, thread in list(self._pending):
             self.complete(pipe, thread)

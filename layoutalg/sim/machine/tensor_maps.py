@@ -9,8 +9,12 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from layoutalg.diagnostics.rules.bulk_copies import ILLEGAL_TENSOR_MAP
+from layoutalg.hardware.dtypes import dtype_of
+from layoutalg.hardware.tensor_map import TensorMap
 
 MAP_BYTES = 128
 MAP_ALIGNMENT = 64
@@ -22,7 +26,7 @@ PADDED_BOX = 128  # elements
 
 
 class Element(NamedTuple):
-    """`reduces_as` is the PTX type of a reduction. A `padded` type spreads 16 elements over 16 bytes of shared memory."""
+    """`reduces_as` is the PTX type of a reduction. A `padded` type spreads 16 elements over 16 shared bytes."""
 
     name: str
     bits: int
@@ -71,6 +75,37 @@ class Descriptor(NamedTuple):
     atom_number: int
     nan_fill: int
 
+    @classmethod
+    def of(cls, given: TensorMap, address: int = 0) -> Descriptor:
+        """What the driver makes of its arguments, for a buffer at `address`. It refuses those that break a limit."""
+        rank, steps = len(given.dims), given.steps or (1,) * len(given.dims)
+        if (len(given.strides) + 1, len(given.box), len(steps)) != (rank, rank, rank):
+            message = f"{given!r} needs a box and a step for each dimension, and a stride for each but the first"
+            raise ILLEGAL_TENSOR_MAP.error(message)
+
+        def number(field: str, value: object, choices: Sequence[object]) -> int:
+            if value not in choices:
+                raise ILLEGAL_TENSOR_MAP.error(f"{given!r} is not legal: there is no {field} {value}")
+            return choices.index(value)
+
+        number("L2 promotion of", given.l2_promotion, (None, 64, 128, 256))
+        descriptor = cls(
+            address + given.address,
+            given.strides,
+            given.dims,
+            given.box,
+            steps,
+            rank - 1,
+            number("type", _element_name(given), [element.name for element in ELEMENTS]),
+            number("interleave of", given.interleave or 0, INTERLEAVE_BYTES),
+            number("swizzle of", given.swizzle or 0, SWIZZLE_BYTES[:-1]),
+            number("swizzle atom of", f"{given.swizzle_atom}B" + " with an 8B flip" * given.flip, ATOMS),
+            int(given.fill == "nan"),
+        )
+        if fault := first_fault(descriptor):
+            raise ILLEGAL_TENSOR_MAP.error(f"{given!r} is not legal: {fault}")
+        return descriptor
+
     @property
     def rank(self) -> int:
         return self.last_dimension + 1
@@ -109,6 +144,16 @@ class Descriptor(NamedTuple):
         vectors = [number for values in (self.dims, self.box, self.steps) for number in padded(values, MOST_RANK)]
         data = _FORMAT.pack(self.address, *padded(self.strides, MOST_RANK - 1), *vectors, *self[5:])
         return data.ljust(MAP_BYTES, b"\0")
+
+
+def _element_name(given: TensorMap) -> str:
+    """A type that the driver lacks moves as the unsigned one of its width."""
+    bits, name = dtype_of(given.dtype).bits, given.dtype
+    if bits < 8 or given.padded:
+        name = f"b{bits}x16" + f"_p{128 - 16 * bits}" * given.padded
+    elif all(name != element.name for element in ELEMENTS):
+        name = f"u{bits}"
+    return name + ".ftz" * given.flush_to_zero
 
 
 @functools.lru_cache(maxsize=256)

@@ -130,9 +130,7 @@ def store_tensor(
         message = f"a store's coordinates cannot be negative, and these are {tuple(coordinates)}"
         raise machine.error(hazards.OUT_OF_BOUNDS, thread, message)
     if reduction and four_rows:
-        raise machine.error(
-            hazards.UNSUPPORTED, thread, "a reducing scatter4, which the manual lacks, is not simulated"
-        )
+        raise machine.error(hazards.UNSUPPORTED, thread, "the manual has no reducing scatter4")
     typed = None
     if reduction:
         is_bitwise = reduction in reductions.BITWISE and element.reduces_as and not element.is_float

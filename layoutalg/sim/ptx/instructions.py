@@ -8,8 +8,7 @@ from layoutalg.diagnostics.rules.hazards import OUT_OF_BOUNDS, TRAP, UNSUPPORTED
 from layoutalg.sim.machine.scheduler import Branch, Wait
 from layoutalg.sim.machine.state import grouped
 from layoutalg.sim.machine.values import Array
-from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor
-from layoutalg.sim.ptx import tma
+from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor, tma
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
 from layoutalg.sim.ptx.operands import Name, Operand
 from layoutalg.sim.ptx.state import Run

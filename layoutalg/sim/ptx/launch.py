@@ -25,6 +25,7 @@ from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.decoding import Instruction
 from layoutalg.sim.ptx.geometry import Geometry
 from layoutalg.sim.ptx.instructions import PtxFrontEnd, decode
+from layoutalg.sim.ptx.map_arguments import TensorMapArgument, encode_tensor_map
 from layoutalg.sim.ptx.profile import AccessTable, Counts, LineAccesses, Profile
 from layoutalg.sim.ptx.spaces import AddressMap, GlobalMemory, Spaces, filled
 from layoutalg.sim.ptx.state import Run
@@ -231,15 +232,28 @@ def run_ptx(
     """
     limit = integer(max_steps, "max_steps", 1)
     gpu = Gpu(strict=strict, ignore=ignore, schedule=schedule, max_steps=limit, profile=False)
-    pointers, arguments = {}, arrays
-    if isinstance(arrays, list | tuple):  # or else the launch refuses them
-        buffers = {number: array for number, array in enumerate(arrays) if not isinstance(array, _BY_VALUE)}
-        pointers = {number: gpu.allocate(array, f"argument {number}") for number, array in buffers.items()}
-        arguments = [np.uint64(pointers[at]) if at in pointers else given for at, given in enumerate(arrays)]
+    # The launch refuses anything but a list or a tuple.
+    arguments, pointers = _allocated(gpu, arrays) if isinstance(arrays, list | tuple) else (arrays, {})
     report = gpu.launch(ptx, arguments, threads, grid=grid, cluster=cluster, kernel=kernel, shared_bytes=shared_bytes)
     if not report.ok:
         raise LayoutError(report)
     return [np.asarray(gpu._view(pointers[at])) if at in pointers else given for at, given in enumerate(arrays)]
+
+
+def _allocated(gpu: Gpu, given: Sequence[Any]) -> tuple[list[Any], dict[int, int]]:
+    """The arguments as `Gpu.launch` takes them, and by position the address of each that has a buffer."""
+    arguments, pointers = list(given), {}
+    described: dict[int, int] = {}  # by the identity of the array
+    for number, argument in enumerate(given):
+        if isinstance(argument, TensorMapArgument):
+            if id(argument.array) not in described:
+                described[id(argument.array)] = gpu.allocate(argument.array, f"argument {number}")
+            pointers[number] = described[id(argument.array)]
+            arguments[number] = encode_tensor_map(argument.tensor_map, pointers[number])
+        elif not isinstance(argument, _BY_VALUE):
+            pointers[number] = gpu.allocate(argument, f"argument {number}")
+            arguments[number] = np.uint64(pointers[number])
+    return arguments, pointers
 
 
 def _codes(ignore: Iterable[str]) -> frozenset[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from layoutalg.diagnostics.arguments import integer
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.tensor_maps import TensorMap
+from layoutalg.hardware.tensor_map import TensorMap
 from layoutalg.sim.machine.tensor_maps import Descriptor
 
 
