@@ -97,7 +97,8 @@ def _spaces(op: Decoder) -> tuple[str, str]:
     target, source = op.need("global", *SHARED), op.need("global", "shared", "shared::cta")
     if source == target == "global" or (source != "global" and target not in ("global", "shared::cluster")):
         raise op.malformed(f"no bulk copy goes from .{source} to .{target}")
-    op.need("bulk_group" if target == "global" else "mbarrier::complete_tx::bytes")
+    if not op.maybe(completion := "bulk_group" if target == "global" else "mbarrier::complete_tx::bytes"):
+        raise op.unsupported(f"TMA to .{target} without .{completion}")
     return target, source
 
 
