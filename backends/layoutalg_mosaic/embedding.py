@@ -9,7 +9,7 @@ free again when the call returns; warpgroups that run at once each need their ow
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT
@@ -21,12 +21,9 @@ from layoutalg_mosaic.origins import blaming
 from layoutalg_mosaic.packing import from_words
 from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, rebased, view
 
-if TYPE_CHECKING:
-    from jax.experimental.mosaic.gpu import FragmentedArray
-
 
 @blaming()
-def to_layout(x: Any, layout: Any, scratch: Any = None) -> FragmentedArray:
+def to_layout(x: Any, layout: Any, scratch: Any = None) -> mgpu.FragmentedArray:
     """`x` in another register layout: ours, JAX's, or the name of one."""
     _require_array(x)
     if not x.shape:
@@ -46,7 +43,7 @@ def load(
     swizzle: int | None = None,
     tiling_rank: int | None = None,
     is_signed: bool | None = None,
-) -> FragmentedArray:
+) -> mgpu.FragmentedArray:
     """`ref[index]` as a `FragmentedArray` in `layout`. `ref` is a `TMEMRef`, a memref or a `view`.
 
     `index` holds slices, `mgpu.ds` or `dynamic_slice`, in the logical shape. The keywords are those of `view`.
@@ -89,7 +86,7 @@ def store(
 @blaming()
 def copy(
     src: Any, dst: Any, *, reduce: str | None = None, via: str | None = None, scratch: Any = None, barrier: Any = None
-) -> FragmentedArray | Any:
+) -> mgpu.FragmentedArray | Any:
     """`Copy` between any two of JAX's objects or `view`s of them. If `dst` is an array, the new array is returned.
 
     Shared memory to TMEM is `tcgen05.cp`, which is asynchronous: it arrives at `barrier` once it has finished.
@@ -137,7 +134,7 @@ def mma(
 @blaming()
 def emit(
     plan: Any, operands: Mapping[str, Any] | None = None, /, *, scratch: Any = None, barrier: Any = None, **named: Any
-) -> dict[str, FragmentedArray]:
+) -> dict[str, mgpu.FragmentedArray]:
     """Emits the plan of one operation, or plans it first. Returns the fragments that it writes, by name.
 
     Operands go by their tiles' names, or their arguments' (`src`, `dst`, `d`, `a`, ...) where they have none: a
