@@ -96,6 +96,16 @@ MISSED_PHASE = _hazard(
     "",
     threads=64,
 )
+_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
+_IN_A_PAIR = _TEMPLATE.replace("threads={threads},", "threads=1, cluster=2,")
+_TO_PEER = "mov.u32 r, %cluster_ctarank; xor.b32 r, r, 1; mapa.u32 s, 0, r; st.shared::cluster.b32 [s], t;"
+PEER_NOT_RUNNING = Rule(
+    "peer-not-running",
+    "hardware",
+    "a CTA's shared memory, with its mbarriers, can be used by another only after it starts and before it exits",
+    failing=_IN_A_PAIR.format(target="sm_100a", body="\n  ".join((_CLUSTER_BARRIER, _TO_PEER))),
+    passing=_IN_A_PAIR.format(target="sm_100a", body="\n  ".join((_CLUSTER_BARRIER, _TO_PEER, _CLUSTER_BARRIER))),
+)
 NEVER_WRITTEN = _hazard(
     "read-of-unwritten-memory",
     "memory that nothing has written holds arbitrary bits, which must not reach a result, an address or a branch",

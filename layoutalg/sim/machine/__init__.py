@@ -5,12 +5,15 @@ one function here. Read the modules in this order; each imports only those above
 
     values          `Bits`: what threads hold, with a mask of the bits that are defined
     clocks          happens-before, as vector clocks
+    scopes          how much of a clock a release, an acquire or a fence passes on
     targets         which target has which instruction
     findings        the distinct hazards of a run that goes on after each
     state           `Machine`: the threads of one cluster, the work that is held back, and the reporting of hazards
     scheduler       which threads run next; `Wait`, by which an instruction blocks; deadlocks
     history, pages  the log of accesses behind the race checks; huge buffers of which only parts exist
     memory          shared and global memory, with the table of which accesses conflict
+    flags           strong accesses, which pass clocks on through memory
+    lifetimes       shared memory that is used before its CTA starts, or after it exits
     reductions      atomics, and `min` and `max`
     warps           shuffles, votes, `ldmatrix` and `stmatrix`
     barriers        barriers of a warp, a CTA and a cluster

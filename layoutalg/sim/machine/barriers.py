@@ -10,6 +10,7 @@ import numpy as np
 from layoutalg.diagnostics.rules.hazards import BAD_BARRIER
 from layoutalg.sim.machine.clocks import WARP
 from layoutalg.sim.machine.scheduler import Wait
+from layoutalg.sim.machine.scopes import CLUSTER, RELAXED, SYNCHRONISING
 from layoutalg.sim.machine.state import Machine, grouped
 from layoutalg.sim.machine.values import Array
 
@@ -113,7 +114,7 @@ class Barriers:
             phase = self._phases[key] = Phase(name, expected)
         if phase.expected != expected:
             raise self._machine.error(BAD_BARRIER, threads[0], f"it expects {expected} threads at {phase}")
-        phase.add(len(threads), self._machine.clocks.release(threads, relaxed and self._machine.strict))
+        phase.add(len(threads), self._machine.scopes.release(threads, RELAXED if relaxed else SYNCHRONISING, CLUSTER))
         return phase
 
     def _arrive_among(self, key: Hashable, name: str, threads: Array, members: Array, relaxed: bool = False) -> Phase:

@@ -19,16 +19,21 @@ import numpy as np
 
 from layoutalg.sim.machine.values import Array
 
-PLAIN = 0  # ordinary accesses
-PROXY = 1  # ordinary accesses, followed by a proxy fence for shared memory
-GLOBAL_PROXY = 2  # and by one for global memory
-ASYNC = 3  # tcgen05.mma and tcgen05.cp
-LANDED = 4  # copies that an mbarrier counts. A column stands for an mbarrier here, and not for a thread
-BULK_READ = 5  # the reading of a bulk store's source
-BULK_WRITTEN = 6  # the writing of its target
-LOADED = 7  # tcgen05.ld
-STORED = 8  # tcgen05.st
-CHANNELS = 9
+(
+    PLAIN,  # ordinary accesses
+    PROXY,  # ordinary accesses, followed by a proxy fence for shared memory
+    GLOBAL_PROXY,  # and by one for global memory
+    READ,  # ordinary reads, for which less is enough than for writes
+    PASSED,  # the thread has come this far, though its accesses may not be complete
+    ASYNC,  # tcgen05.mma and tcgen05.cp
+    LANDED,  # copies that an mbarrier counts. A column stands for an mbarrier here, and not for a thread
+    BULK_READ,  # the reading of a bulk store's source
+    BULK_WRITTEN,  # the writing of its target
+    LOADED,  # tcgen05.ld
+    STORED,  # tcgen05.st
+) = range(CHANNELS := 11)
+ORDINARY = slice(PASSED)  # the channels that need a release and an acquire
+DISTANCES = range(3)  # see `scopes`
 WARP = 32
 FOREVER = np.iinfo(np.int64).max
 
@@ -41,23 +46,17 @@ class Clocks:
         self.base = base
         self.now = now
         self.settled = 0  # every thread knows of all the cluster's ordinary accesses up to this time
-        self.any_fence = False  # some thread has fenced all memory, so a relaxed write may now publish something
         self._rows = np.zeros((4, CHANNELS, threads + 1), np.int64)
         self._used = 1
-        self._views = np.zeros((3, threads), np.int64)
-        self.view, self.view_at_after_fence, self._view_at_fence = self._views
-        self._fenced = np.zeros(threads, np.int64)
+        self._views = np.zeros((2 + len(DISTANCES), threads), np.int64)
+        self.view, self.view_at_after_fence, self.view_at_fence = self._views[0], self._views[1], self._views[2:]
         self.own = np.zeros((CHANNELS, threads), np.int64)  # what each thread can tell others about itself
-        self.own[PLAIN] = FOREVER
+        self.own[PLAIN] = self.own[READ] = self.own[PASSED] = FOREVER
 
-    def release(self, threads: Array, relaxed: bool = False) -> Array:
-        """All that `threads` know. A `relaxed` signal vouches for ordinary accesses only up to the last fence."""
-        row = self._merged(self.view[threads])
-        own = np.minimum(self.own[:, threads], self.now)
-        if relaxed:
-            row[:ASYNC] = self._merged(self._view_at_fence[threads])[:ASYNC]
-            own[:ASYNC] = np.minimum(own[:ASYNC], self._fenced[threads])
-        row[:, threads] = np.maximum(row[:, threads], own)
+    def release(self, threads: Array) -> Array:
+        """All that `threads` know."""
+        row = self.merged(self.view[threads])
+        row[:, threads] = np.maximum(row[:, threads], np.minimum(self.own[:, threads], self.now))
         return row
 
     def acquire(self, threads: Array, row: Array) -> None:
@@ -80,13 +79,7 @@ class Clocks:
             return row
         earlier = np.zeros_like(row)
         earlier[:, -1] = row.max(axis=1)
-        earlier[PLAIN, -1] = row.max()
         return earlier
-
-    def fence(self, threads: Array, of_all_memory: bool) -> None:
-        self.any_fence |= of_all_memory
-        self._view_at_fence[threads] = self.view[threads]
-        self._fenced[threads] = self.now
 
     def proxy_fence(self, threads: Array, shared: bool = True, global_: bool = False) -> None:
         """Covers the thread's own writes, and those that it has already synchronised with."""
@@ -114,7 +107,7 @@ class Clocks:
             views = views[:1]
         return np.asarray(self._rows[views, channel][:, agents])
 
-    def _merged(self, views: Array) -> Array:
+    def merged(self, views: Array) -> Array:
         distinct = list(set(views.tolist()))
         row: Array = self._rows[distinct[0]].copy() if len(distinct) == 1 else self._rows[distinct].max(axis=0)
         return row

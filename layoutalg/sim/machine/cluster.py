@@ -7,6 +7,7 @@ import functools
 from layoutalg.sim.machine.barriers import Barriers
 from layoutalg.sim.machine.clocks import BULK_READ, BULK_WRITTEN
 from layoutalg.sim.machine.groups import Groups
+from layoutalg.sim.machine.lifetimes import check_outlived
 from layoutalg.sim.machine.mbarriers import Mbarriers
 from layoutalg.sim.machine.memory import ByteMemory
 from layoutalg.sim.machine.state import Machine
@@ -46,3 +47,4 @@ class Cluster:
         self.machine.complete_all()
         if self._allocator and self.machine.hazards:
             self._allocator.check_freed()
+        check_outlived(self.machine, self.shared)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutalg.sim.machine.clocks import PLAIN, Clocks
+from layoutalg.sim.machine.clocks import PASSED, PLAIN, READ, Clocks
 from layoutalg.sim.machine.values import Array, Bits
 
 SEVERAL = 0xFFFFFFFF  # in place of a stamp's thread
@@ -46,6 +46,7 @@ class Access(NamedTuple):
     base: int
     settled: int  # `Clocks.settled` at the time
     data: Bits | None = None
+    issuer: int | None = None  # of a copy, whose `threads` may stand for an mbarrier
 
 
 class Conflict(NamedTuple):
@@ -79,7 +80,8 @@ class History:
 
     def conflicts(self, access: Access, clocks: Clocks, channel: int) -> Iterator[Conflict]:
         """The logged accesses that overlap `access` and do not happen before it, latest first."""
-        if channel == PLAIN and self.log[-1].time <= clocks.settled and self.log[0].base == clocks.base:
+        is_settled = self.log[-1].time <= clocks.settled and self.log[0].base == clocks.base
+        if is_settled and channel in (PLAIN, READ, PASSED):
             return
         self._catch_up(self._granule)
         stamps = self._stamps[self._cells(access)]

@@ -18,9 +18,10 @@ import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import BAD_BARRIER, MISSED_PHASE, UNSUPPORTED
 from layoutalg.sim.machine.barriers import Phase
-from layoutalg.sim.machine.clocks import LANDED, PLAIN, WARP
+from layoutalg.sim.machine.clocks import LANDED, PASSED, WARP
 from layoutalg.sim.machine.memory import ByteMemory, record, store
 from layoutalg.sim.machine.scheduler import Wait
+from layoutalg.sim.machine.scopes import CLUSTER, CTA, SYNCHRONISING, Semantics, without_ordinary
 from layoutalg.sim.machine.state import Machine, Moment, grouped
 from layoutalg.sim.machine.values import Array, Bits
 
@@ -35,6 +36,9 @@ class Mbarrier:
         self.number = 0  # of the current phase
         self.current = Phase(name, expected)
         self.released: Array | None = None  # the clock of the last completed phase
+        # What other CTAs have released, which only a wait of cluster scope acquires: in this phase, and in the last.
+        self.remote: Array | None = None
+        self.remote_released: Array | None = None
         self.arrived_warps: set[int] = set()  # in the current phase
         self.waits: list[tuple[Array, Moment]] = []  # the threads that have seen the last phase complete
         self.expected_bytes = self.landed_bytes = 0  # in the current phase
@@ -61,6 +65,7 @@ class Mbarriers:
                 raise self._machine.error(BAD_BARRIER, threads[rows[0]], f"{name} cannot expect {count} arrivals")
             store(self._machine, self._shared, threads[rows], addresses[rows], Bits(np.tile(_MARK, (len(rows), 1))))
             self._by_address[address] = Mbarrier(name, count, address)
+        self._machine.scopes.note_initialisation(threads)
         self._machine.forms.add("mbarrier")
 
     def invalidate(self, threads: Array, addresses: Array) -> None:
@@ -78,16 +83,20 @@ class Mbarriers:
         return self._by_address[address]
 
     def arrive(
-        self, threads: Array, addresses: Array, counts: Array, relaxed: bool, transactions: Array | None = None
+        self, threads: Array, addresses: Array, counts: Array, semantics: Semantics, transactions: Array | None = None
     ) -> Array:
         """Returns the number of the phase at which each thread arrived, once it had announced its `transactions`."""
         numbers = np.zeros(len(threads), np.uint64)
-        for (address, count), rows in grouped(addresses, counts):
+        remote = addresses // self._shared.stride != threads // self._machine.cta_threads
+        for (address, count, is_remote), rows in grouped(addresses, counts, remote):
             mbarrier = self.find(threads[rows], address)
             while len(rows):  # threads beyond those that complete a phase count towards the next
                 room = max((mbarrier.current.expected - mbarrier.current.arrived) // max(count, 1), 1)
                 arriving, numbers[rows[:room]] = threads[rows[:room]], mbarrier.number
-                known = self._machine.clocks.release(arriving, relaxed and self._machine.strict)
+                known = self._machine.scopes.release(arriving, semantics, CLUSTER if is_remote else CTA)
+                if is_remote and self._machine.strict:  # JAX waits with .acquire.cta, whoever arrives
+                    mbarrier.remote = known if mbarrier.remote is None else np.maximum(mbarrier.remote, known)
+                    known = without_ordinary(known)
                 if transactions is not None:
                     self._count_bytes(mbarrier, int(arriving[0]), expected=int(transactions[rows[:room]].sum()))
                 self.signal(mbarrier, arriving, count * len(arriving), known)
@@ -154,31 +163,36 @@ class Mbarriers:
         if mbarrier.landed_until:
             mbarrier.released = phase.known.copy()
             mbarrier.released[LANDED, self._agents[mbarrier.address]] = mbarrier.landed_until
+        mbarrier.remote_released, mbarrier.remote = mbarrier.remote, None
         mbarrier.number += 1
         mbarrier.arrived_warps, mbarrier.waits, mbarrier.issuers = set(), [], None
         mbarrier.expected_bytes = mbarrier.landed_bytes = 0
 
-    def wait(self, threads: Array, addresses: Array, parities: Array) -> Iterator[Wait]:
+    def wait(
+        self, threads: Array, addresses: Array, parities: Array, semantics: Semantics = SYNCHRONISING
+    ) -> Iterator[Wait]:
         for (address, parity), rows in grouped(addresses, parities):
             mbarrier = self.find(threads[rows], address)
-            yield Wait(threads[rows], functools.partial(self._poll, mbarrier, threads[rows], parity))
+            yield Wait(threads[rows], functools.partial(self._poll, mbarrier, threads[rows], parity, semantics))
 
-    def _poll(self, mbarrier: Mbarrier, threads: Array, parity: int) -> str | None:
+    def _poll(self, mbarrier: Mbarrier, threads: Array, parity: int, semantics: Semantics) -> str | None:
         if mbarrier.number % 2 == parity:
             return str(mbarrier)
         if mbarrier.released is not None:
-            self._machine.clocks.acquire(threads, mbarrier.released)
+            self._machine.scopes.acquire(threads, mbarrier.released, semantics, CTA)
+            if mbarrier.remote_released is not None:
+                self._machine.scopes.acquire(threads, mbarrier.remote_released, semantics, CLUSTER)
             mbarrier.waits.append((threads, self._machine.moment))
         return None
 
     def _check_no_missed_phase(self, mbarrier: Mbarrier, thread: int) -> None:
         machine, known = self._machine, mbarrier.current.known
-        if not (machine.strict and machine.hazards) or known is None:
+        if not machine.hazards or known is None:
             return
         if mbarrier.issuers is not None:
             known = np.maximum(known, mbarrier.issuers)
         for threads, waited in mbarrier.waits:
-            has_passed = known[PLAIN, :-1].reshape(-1, WARP).max(axis=1) >= waited.time  # for each warp
+            has_passed = known[PASSED, :-1].reshape(-1, WARP).max(axis=1) >= waited.time  # for each warp
             for warp in sorted(set((threads // WARP).tolist()) - mbarrier.arrived_warps):
                 if not has_passed[warp]:
                     message = (
@@ -186,4 +200,4 @@ class Mbarriers:
                         f"{machine.name_thread(warp * WARP)} is still waiting for phase {mbarrier.number - 1} in "
                         f"{machine.describe(waited.site)}: no barrier lies between them"
                     )
-                    machine.report(MISSED_PHASE, thread, message)
+                    machine.report(MISSED_PHASE, thread, message, waited.site)

@@ -13,15 +13,25 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from layoutalg.diagnostics.rules import hazards
-from layoutalg.sim.machine.clocks import ASYNC, BULK_READ, BULK_WRITTEN, GLOBAL_PROXY, LANDED, PLAIN, PROXY
+from layoutalg.sim.machine.clocks import (
+    ASYNC,
+    BULK_READ,
+    BULK_WRITTEN,
+    GLOBAL_PROXY,
+    LANDED,
+    PASSED,
+    PLAIN,
+    PROXY,
+    READ,
+)
 from layoutalg.sim.machine.history import Access, Conflict, History, untouched
 from layoutalg.sim.machine.pages import Pages
-from layoutalg.sim.machine.state import Machine, grouped
+from layoutalg.sim.machine.state import Machine
 from layoutalg.sim.machine.values import TRACED_STORES, Array, Bits, Origins, is_full
 
 # "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
 # A "bulk load" is the write of a copy that an mbarrier counts, and a "bulk store" that of a copy in a bulk group.
-# A "remote reduce" is to the first what a "bulk reduce" is to the second.
+# A "remote reduce" is to the first what a "bulk reduce" is to the second. A "commit" is tcgen05.commit's late arrival.
 Kind = Literal[
     "read",
     "write",
@@ -34,20 +44,21 @@ Kind = Literal[
     "bulk reduce",
     "store source",
     "remote reduce",
+    "commit",
 ]
 
 _BULK_COPIES: dict[Kind, int] = {"bulk load": LANDED, "bulk store": BULK_WRITTEN}
 _BULK_WRITES: dict[Kind, int] = {**_BULK_COPIES, "bulk reduce": BULK_WRITTEN, "remote reduce": LANDED}
 _ASYNC_READS: dict[Kind, int] = {"async": ASYNC, "load source": LANDED, "store source": BULK_READ}
 _BEFORE_ASYNC_READ: dict[Kind, int] = {"write": PROXY, "atomic": PROXY, **_BULK_WRITES}
-_BEFORE_BULK_WRITE: dict[Kind, int] = {"read": PROXY, "poll": PLAIN, **_BEFORE_ASYNC_READ, **_ASYNC_READS}
+_BEFORE_BULK_WRITE: dict[Kind, int] = {"read": PROXY, "poll": PASSED, **_BEFORE_ASYNC_READ, **_ASYNC_READS}
 _BEFORE_BULK_REDUCTION: dict[Kind, int] = {"read": PROXY, "write": PROXY, **_BULK_COPIES, **_ASYNC_READS}
 
 # later access -> earlier access -> the channel that must order them
 _CONFLICTS: dict[Kind, dict[Kind, int]] = {
     "read": {"write": PLAIN, "atomic": PLAIN, **_BULK_WRITES},
-    "write": {"read": PLAIN, "atomic": PLAIN, "poll": PLAIN, **_ASYNC_READS, **_BULK_WRITES},
-    "atomic": {"write": PLAIN, "read": PLAIN, **_BULK_COPIES, **_ASYNC_READS},
+    "write": {"read": READ, "atomic": PLAIN, "poll": PASSED, **_ASYNC_READS, **_BULK_WRITES},
+    "atomic": {"write": PLAIN, "read": READ, **_BULK_COPIES, **_ASYNC_READS},
     "poll": {"write": PLAIN, **_BULK_COPIES},
     "async": _BEFORE_ASYNC_READ,
     "load source": _BEFORE_ASYNC_READ,
@@ -56,7 +67,10 @@ _CONFLICTS: dict[Kind, dict[Kind, int]] = {
     "bulk store": _BEFORE_BULK_WRITE,
     "bulk reduce": _BEFORE_BULK_REDUCTION,
     "remote reduce": _BEFORE_BULK_REDUCTION,
+    "commit": {},
 }
+# The channel in which each kind of asynchronous access becomes known to be complete.
+COMPLETES_IN: dict[Kind, int] = {**_ASYNC_READS, **_BULK_WRITES, "commit": ASYNC}
 _VERBS = {
     "read": "read",
     "write": "write",
@@ -107,7 +121,7 @@ class ByteMemory:
         self.pages: Pages | None = None  # if addresses have been packed; only to name them
         self.histories: dict[Kind, History] = {}
         self.undefined_stores: deque[tuple[Array, int, Origins]] = deque(maxlen=TRACED_STORES)
-        self.published: dict[int, tuple[int, Array]] = {}  # by releasing writes: the cluster's base, and what it knew
+        self.published: dict[int, dict[tuple[int, int], tuple[int, Array]]] = {}  # see `flags`
 
     @property
     def whole(self) -> Region:
@@ -189,22 +203,6 @@ def check_multimem_store(machine: Machine, thread: int, size: int) -> None:
     machine.forms.add("multimem.st")
 
 
-def publish(machine: Machine, memory: ByteMemory, threads: Array, starts: Array, releases: bool) -> None:
-    """A strong write leaves its thread's clock at its address: all of it, or else what a fence has covered."""
-    if releases or machine.clocks.any_fence:
-        for (start,), rows in grouped(starts):
-            known = machine.clocks.release(threads[rows], relaxed=not releases)
-            if start in memory.published:
-                known = np.maximum(known, machine.clocks.translated(*memory.published[start]))
-            memory.published[start] = machine.clocks.base, known
-
-
-def observe(machine: Machine, memory: ByteMemory, threads: Array, starts: Array) -> None:
-    """A strong read acquires the clock that was published at its address."""
-    for start in memory.published.keys() & set(starts.tolist()):
-        machine.clocks.acquire(threads[starts == start], machine.clocks.translated(*memory.published[start]))
-
-
 def record(
     machine: Machine,
     memory: ByteMemory,
@@ -232,7 +230,7 @@ def record(
                 else:
                     _report_race(machine, memory, kind, access, earlier_kind, conflict)
     if agent is not None:  # no barrier settles a copy
-        access = access._replace(threads=np.full(len(at), agent), settled=0)
+        access = access._replace(threads=np.full(len(at), agent), settled=0, issuer=int(threads[0]))
     if kind not in memory.histories:
         memory.histories[kind] = History(len(memory.data), clocks.threads)
     if kind == "write":
@@ -246,7 +244,7 @@ def _channel(machine: Machine, memory: ByteMemory, kind: Kind, earlier_kind: Kin
     if channel != PROXY:
         return channel
     if earlier_kind == "read" and not machine.strict:  # JAX refills a buffer that it has read with no proxy fence
-        return PLAIN
+        return READ
     return GLOBAL_PROXY if memory.space == "global" else PROXY
 
 
@@ -288,17 +286,28 @@ def _differing(first: Access, first_rows: Array, second: Access, second_rows: Ar
 def _report_race(
     machine: Machine, memory: ByteMemory, kind: Kind, access: Access, earlier_kind: Kind, conflict: Conflict
 ) -> None:
-    earlier, theirs, ours = conflict.earlier, conflict.theirs[:1], conflict.ours[:1]
-    thread, other = access.threads[ours], earlier.threads[theirs]
-    rule, missing = hazards.RACE, "no barrier lies between them"
+    earlier, theirs, ours = conflict
     channel = _CONFLICTS[kind].get(earlier_kind, PLAIN)
+
+    def ordered(in_channel: int) -> Array:
+        agents = earlier.threads[theirs] + earlier.base
+        return machine.clocks.ordered(in_channel, access.threads[ours], agents, earlier.time)
+
+    rule, missing = hazards.RACE, "no barrier lies between them"
     if channel in _AWAITED_BY:
         rule, missing = hazards.NOT_AWAITED, _AWAITED_BY[channel]
-    elif channel == PROXY and machine.clocks.ordered(PLAIN, thread, other + earlier.base, earlier.time).all():
-        fence = "fence.proxy.async" + (" for global memory" if memory.space == "global" else "")
-        rule, missing = hazards.MISSING_PROXY_FENCE, f"no {fence} lies between them"
     elif earlier is access:
         missing = "their values differ"
+    elif channel == PROXY and (synchronised := ordered(READ if earlier_kind == "read" else PLAIN)).any():
+        if not synchronised.all():  # a race, which the missing fence must not hide
+            rest = Conflict(earlier, theirs[~synchronised], ours[~synchronised])
+            _report_race(machine, memory, kind, access, earlier_kind, rest)
+        theirs, ours = theirs[synchronised], ours[synchronised]
+        fence = "fence.proxy.async" + (" for global memory" if memory.space == "global" else "")
+        rule, missing = hazards.MISSING_PROXY_FENCE, f"no {fence} lies between them"
+    elif ordered(PASSED)[0]:
+        missing = "what lies between them is relaxed, or its scope is too narrow"
+    thread, other = access.threads[ours], earlier.threads[theirs]
     address = max(access.starts[ours[0]], earlier.starts[theirs[0]])
     later = f"its {_VERBS[kind]} of {memory.name_address(address)}"
     former = _VERBS[earlier_kind] + ("" if channel == LANDED else f" by {machine.name_thread(other[0], earlier.base)}")

@@ -14,6 +14,7 @@ from layoutalg.diagnostics import LayoutError, Rule
 from layoutalg.diagnostics.rules.hazards import NEVER_WRITTEN, NOT_ON_TARGET, WARP_DIVERGENCE
 from layoutalg.sim.machine.clocks import WARP, Clocks
 from layoutalg.sim.machine.findings import Findings
+from layoutalg.sim.machine.scopes import Scopes
 from layoutalg.sim.machine.targets import features_of, targets_with
 from layoutalg.sim.machine.values import Array, Bits
 
@@ -73,6 +74,7 @@ class Machine:
         self.ctas, self.cta_threads = ctas, cta_threads
         self.exited = np.ones(ctas * cta_threads, bool)  # until the scheduler starts them
         self.clocks = Clocks(ctas * cta_threads, base, now)
+        self.scopes = Scopes(self.clocks, options.strict)
         self.describe = describe
         self.site = 0
         self.forms: set[str] = set()  # the instruction forms that have run

@@ -13,7 +13,8 @@ import attrs
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import BAD_ALLOCATION, RACE, TMEM_NOT_FREED
-from layoutalg.sim.machine.clocks import PLAIN, WARP
+from layoutalg.sim.machine.clocks import PASSED, WARP
+from layoutalg.sim.machine.lifetimes import have_heard_from
 from layoutalg.sim.machine.memory import ByteMemory, store
 from layoutalg.sim.machine.scheduler import Wait
 from layoutalg.sim.machine.tmem import LANES, Tmem
@@ -48,7 +49,10 @@ class TmemAllocator:
     def allocate(self, threads: Array, slots: Array, columns: Array, cta_group: int) -> list[Wait]:
         """Each warp waits until there is room, and then writes the address to its slot in shared memory."""
         warps = self._machine.each_warp(threads, {"the slot's address": slots, "the number of columns": columns})
-        return [Wait(warp[0] + np.arange(WARP), functools.partial(self._poll, *warp, cta_group)) for warp in warps]
+        return [
+            Wait(first + np.arange(WARP), functools.partial(self._poll, first, slot, count, cta_group))
+            for first, slot, count in warps
+        ]
 
     def _poll(self, thread: int, slot: int, columns: int, cta_group: int) -> str | None:
         if (address := self._try_allocate(thread, columns, cta_group)) is None:
@@ -67,7 +71,7 @@ class TmemAllocator:
             raise machine.error(BAD_ALLOCATION, thread, message)
         if state.relinquished:
             raise machine.error(BAD_ALLOCATION, thread, "the CTA has relinquished its permit to allocate")
-        if cta_group == 2 and machine.strict and machine.hazards and not self._has_heard_from(thread, own ^ 1):
+        if cta_group == 2 and machine.hazards and not have_heard_from(machine, np.array([thread]), own ^ 1):
             machine.report(RACE, thread, "its peer may not have started: no barrier of the cluster is before")
         state.last_request = thread, machine.clocks.now
         if state.unmatched:
@@ -88,17 +92,14 @@ class TmemAllocator:
         machine.forms.add(f"tcgen05.alloc.cta_group::{cta_group}")
         return start
 
-    def _has_heard_from(self, thread: int, cta: int) -> bool:
-        clocks, size = self._machine.clocks, self._machine.cta_threads
-        return bool(clocks.horizon(PLAIN, clocks.view[[thread]], slice(cta * size, (cta + 1) * size)).any())
-
     def relinquish(self, threads: Array, cta_group: int) -> None:
         machine, clocks = self._machine, self._machine.clocks
         for thread in machine.whole_warps(threads):
             self._tmem.ctas_of(thread, cta_group)
             state = self._ctas[thread // machine.cta_threads]
             other, time = state.last_request or (thread, 0)
-            if machine.hazards and not clocks.ordered(PLAIN, np.array([thread]), np.array([other + clocks.base]), time):
+            is_ordered = clocks.ordered(PASSED, np.array([thread]), np.array([other + clocks.base]), time)
+            if machine.hazards and not is_ordered:
                 message = f"it is not ordered after the allocation by {machine.name_thread(other)}"
                 machine.report(RACE, thread, f"{message}, which it would forbid")
             state.relinquished = True

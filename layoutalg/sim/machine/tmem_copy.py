@@ -11,6 +11,7 @@ from layoutalg.diagnostics.rules import hazards
 from layoutalg.sim.machine.clocks import ASYNC
 from layoutalg.sim.machine.cluster import Cluster
 from layoutalg.sim.machine.matrices import SharedOperand, check_matrix_read
+from layoutalg.sim.machine.memory import record
 from layoutalg.sim.machine.tmem import CELLS, LANES, Reach, TmemOperand
 from layoutalg.sim.machine.tmem_order import ALL_GROUPS, COLUMNS
 from layoutalg.sim.machine.values import Array, viewed
@@ -81,6 +82,8 @@ def commit(cluster: Cluster, thread: int, address: int, cta_group: int, ranks: i
     known = machine.clocks.release(threads)
     known[ASYNC, thread] = machine.clocks.now
     mbarriers = [cluster.mbarriers.find(threads, each) for each in addresses]
+    if machine.ctas > 1:
+        record(machine, cluster.shared, "commit", threads.repeat(len(addresses)), np.array(addresses, np.int64), 8)
     machine.forms.add("tcgen05.commit.multicast::cluster" if len(addresses) > 1 else "tcgen05.commit")
 
     def run() -> None:

@@ -13,6 +13,7 @@ on, and the second fence lets tcgen05 instructions rely on it. `_diagnose` names
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from typing import Literal
@@ -21,7 +22,7 @@ import numpy as np
 
 from layoutalg.diagnostics import Rule
 from layoutalg.diagnostics.rules import hazards
-from layoutalg.sim.machine.clocks import ASYNC, FOREVER, LOADED, PLAIN, STORED, WARP
+from layoutalg.sim.machine.clocks import ASYNC, FOREVER, LOADED, PASSED, STORED, WARP
 from layoutalg.sim.machine.state import Machine, Moment
 from layoutalg.sim.machine.values import Array
 
@@ -61,6 +62,7 @@ class TmemOrder:
         self._machine = machine
         self._logs: list[dict[tuple[Use, int], _UseLog]] = [defaultdict(_UseLog) for _ in range(machine.ctas)]
         self._waited = np.zeros_like(machine.clocks.own)
+        self._waits: dict[tuple[str, int], list[int]] = defaultdict(list)  # when each warp ran each sort of wait
         self._last_mma: dict[int, int] = {}
 
     def name_place(self, cta: int, lane: int, column: int) -> str:
@@ -70,6 +72,7 @@ class TmemOrder:
         machine = self._machine
         for first in machine.whole_warps(threads):
             machine.complete(access, first)
+            self._waits[access, first].append(machine.clocks.now)
         self._waited[_CHANNEL[access], threads] = machine.clocks.now
         if not machine.strict:
             self.fence_before(threads)
@@ -138,7 +141,7 @@ class TmemOrder:
         strict, channel = self._machine.strict, _CHANNEL.get(earlier, ASYNC)
         same_warp = agent // WARP == thread // WARP
         if earlier == "ld" and later == "dealloc" and not strict:  # JAX frees TMEM without tcgen05.wait::ld
-            return FOREVER if same_warp else self._known(PLAIN, agent, later, thread, fenced=False)
+            return FOREVER if same_warp else self._known(PASSED, agent, later, thread, fenced=False)
         if channel != ASYNC and same_warp:
             return int(self._waited[channel, agent])
         return self._known(channel, agent, later, thread, fenced=strict or (channel == ASYNC and later in _CHANNEL))
@@ -158,6 +161,8 @@ class TmemOrder:
             return hazards.NOT_AWAITED, "that work must first be committed, and its mbarrier waited for"
         if self._waited[channel, agent] < time and (self._machine.strict or (earlier, later) != ("ld", "dealloc")):
             return hazards.MISSING_TMEM_WAIT, f"that warp has not run tcgen05.wait::{earlier} since"
-        if self._machine.strict and self._machine.clocks.own[channel, agent : agent + WARP].max() < time:
+        waits = self._waits[earlier, agent]
+        passed = self._known(PASSED, agent, later, thread, fenced=False)
+        if self._machine.strict and bisect.bisect_left(waits, time) < bisect.bisect_right(waits, passed):
             return hazards.MISSING_TMEM_FENCE, "no tcgen05.fence::before_thread_sync follows that warp's wait"
         return hazards.RACE, f"no barrier follows that warp's tcgen05.wait::{earlier} and its fence"

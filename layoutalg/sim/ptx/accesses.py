@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutalg.sim.machine import memory, reductions, warps
+from layoutalg.sim.machine import flags, memory, reductions, warps
+from layoutalg.sim.machine.scopes import Semantics
 from layoutalg.sim.machine.values import Bits, computed, join, mix, split, viewed
 from layoutalg.sim.ptx.decoding import BITS, FLOATS, INTEGERS, ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step, width
 from layoutalg.sim.ptx.operands import Address, Operand
@@ -27,19 +28,20 @@ class _Access(NamedTuple):
 
     space: str
     ordering: str
+    semantics: Semantics
     dtype: str
     vector: int
 
     @classmethod
     def of(cls, op: Decoder) -> _Access:
         space, ordering = op.maybe(*_SPACES), op.maybe(*ORDERINGS)
-        op.maybe(*SCOPES)
+        semantics = Semantics.of(ordering, op.maybe(*SCOPES) or "gpu")
         op.maybe(*_CACHE_HINTS)
         while op.prefixed("L1::") or op.prefixed("L2::"):
             pass
         if op.name in ("ld", "ldu", "st") and op.maybe("b128"):
             op.modifiers += ["v2", "b64"]  # as `Decoder.items` gives the register
-        access = cls(space, ordering, op.need(*_TYPES), int(op.maybe("v2", "v4", "v8")[1:] or 1))
+        access = cls(space, ordering, semantics, op.need(*_TYPES), int(op.maybe("v2", "v4", "v8")[1:] or 1))
         if access.size > memory.WIDEST:
             raise op.malformed(f"no access has {access.size} bytes")
         return access._replace(space="multimem") if op.name.startswith("multimem") else access
@@ -51,10 +53,6 @@ class _Access(NamedTuple):
     @property
     def strong(self) -> bool:
         return self.ordering not in ("", "weak")
-
-    @property
-    def releases(self) -> bool:
-        return self.ordering in ("release", "acq_rel")
 
     def places(self, op: Decoder, operand: Operand) -> Callable[[Run], list[Place]]:
         locate, space = op.address(operand, self.space), self.space
@@ -112,7 +110,7 @@ def _load(op: Decoder) -> Step:
     def load(run: Run, place: Place) -> Bits:
         source, threads = place.memories[0], run.active[place.rows]
         if access.strong:
-            memory.observe(run.machine, source, threads, place.starts)
+            flags.observe(run.machine, source, threads, place.starts, access.semantics)
         return memory.load(run.machine, source, threads, place.starts, access.size, "poll" if access.strong else "read")
 
     return _loading(op, access, load)
@@ -133,7 +131,7 @@ def _store(op: Decoder) -> Step:
             for target in place.memories:
                 memory.store(run.machine, target, threads, place.starts, rows, "atomic" if is_flag else "write")
             if is_flag:
-                memory.publish(run.machine, place.memories[0], threads, place.starts, access.releases)
+                flags.publish(run.machine, place.memories[0], threads, place.starts, access.semantics)
 
     return step
 
@@ -155,13 +153,13 @@ def _reduce(op: Decoder) -> Step:
             space = "multimem" if access.space == "multimem" else place.memories[0].space
             reductions.check_reduction(run.machine, threads[0], space, operation, access.dtype, access.size)
             if returns:
-                memory.observe(run.machine, place.memories[0], threads, place.starts)
+                flags.observe(run.machine, place.memories[0], threads, place.starts, access.semantics)
             comparand = None if expected is None else expected[place.rows]
             olds += [
                 reductions.reduce(run.machine, target, threads, place.starts, rows, operation, access.dtype, comparand)
                 for target in place.memories
             ]
-            memory.publish(run.machine, place.memories[0], threads, place.starts, access.releases)
+            flags.publish(run.machine, place.memories[0], threads, place.starts, access.semantics)
         if write:
             write(run, places, olds)
 

@@ -15,6 +15,7 @@ import numpy as np
 from layoutalg.diagnostics.rules import hazards
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.sim.machine.cluster import MOST_SHARED_BYTES, Cluster
+from layoutalg.sim.machine.lifetimes import check_started
 from layoutalg.sim.machine.memory import ByteMemory, Region, locate
 from layoutalg.sim.machine.state import Machine, grouped
 from layoutalg.sim.machine.values import Array
@@ -178,4 +179,5 @@ class Spaces:
         ranks = named.clip(0, machine.ctas - 1) if space == "shared::cluster" else own
         offsets = np.where(named == ranks, addresses - (ranks << RANK_BITS), addresses)
         starts: Array = locate(machine, shared.whole, threads, offsets, size) + ranks * shared.stride
+        check_started(machine, threads, ranks)
         return starts

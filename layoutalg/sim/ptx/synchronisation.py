@@ -9,6 +9,7 @@ import numpy as np
 from layoutalg.sim.machine.barriers import Phase
 from layoutalg.sim.machine.mbarriers import Mbarriers
 from layoutalg.sim.machine.scheduler import Wait
+from layoutalg.sim.machine.scopes import Semantics
 from layoutalg.sim.machine.values import Array, Bits
 from layoutalg.sim.ptx.decoding import ORDERINGS, SCOPES, SHARED, Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Operand
@@ -86,9 +87,12 @@ def _invalidate(op: Decoder) -> Step:
     return lambda run: run.cluster.mbarriers.invalidate(run.active, find(run))
 
 
+def _semantics(op: Decoder, default: str) -> Semantics:
+    return Semantics.of(op.maybe(*ORDERINGS) or default, op.maybe(*SCOPES, "gl") or "cta")
+
+
 def _arrive(op: Decoder) -> Step:
-    relaxed, (state, address, *count) = op.maybe(*ORDERINGS) == "relaxed", op.operands(2, 3)
-    op.maybe(*SCOPES)
+    semantics, (state, address, *count) = _semantics(op, "release"), op.operands(2, 3)
     op.maybe("noComplete")
     write, find = op.result(state, op.need("b64")), shared_addresses(op, address, 8)
     sizes = deciding(op, op.operands(3)[2], "u32", "a count of bytes") if op.maybe("expect_tx") else None
@@ -96,7 +100,7 @@ def _arrive(op: Decoder) -> Step:
 
     def step(run: Run) -> None:
         transactions = sizes(run) if sizes else None
-        write(run, Bits(run.cluster.mbarriers.arrive(run.active, find(run), counts(run), relaxed, transactions)))
+        write(run, Bits(run.cluster.mbarriers.arrive(run.active, find(run), counts(run), semantics, transactions)))
 
     return step
 
@@ -114,8 +118,7 @@ def _count_bytes(op: Decoder) -> Step:
 def _wait(op: Decoder) -> Step:
     """`try_wait` suspends its threads, as the device may. `test_wait` answers at once."""
     by_parity, suspends = op.maybe("parity"), op.name == "mbarrier.try_wait"
-    for choices in (ORDERINGS, SCOPES):
-        op.maybe(*choices)
+    semantics = _semantics(op, "acquire")
     op.need("b64")
     done, address, phase, *_ = op.operands(3, 3 + suspends)
     write, find = op.result(done, "pred"), shared_addresses(op, address, 8)
@@ -135,7 +138,8 @@ def _wait(op: Decoder) -> Step:
         return Wait(wait.threads, poll, time_out=lambda: answer(False))
 
     def step(run: Run) -> list[Wait]:
-        return [answering(run, wait) for wait in run.cluster.mbarriers.wait(run.active, find(run), phases(run) & 1)]
+        waits = run.cluster.mbarriers.wait(run.active, find(run), phases(run) & 1, semantics)
+        return [answering(run, wait) for wait in waits]
 
     return step
 
@@ -156,10 +160,11 @@ def _proxy_fence(op: Decoder) -> Step:
 
 def _fence(op: Decoder) -> Step:
     op.operands(0)
-    for choices in (ORDERINGS, (*SCOPES, "gl")):
-        op.maybe(*choices)
-    for_all_memory = not op.maybe("mbarrier_init")
-    return lambda run: run.machine.clocks.fence(run.active, for_all_memory)
+    semantics = _semantics(op, "acq_rel")
+    if op.maybe("mbarrier_init"):
+        return lambda run: run.machine.scopes.fence_initialisations(run.active)
+    op.maybe("sync_restrict::shared::cta", "sync_restrict::shared::cluster")  # clocks do not tell memories apart
+    return lambda run: run.machine.scopes.fence(run.active, semantics)
 
 
 BUILDERS: dict[str, Builder] = {

@@ -1,0 +1,105 @@
+"""Memory scopes: how much of what a thread knows gets through a flag or an mbarrier to another thread.
+
+Two threads are at a *distance*: in one CTA, in one cluster, or on one GPU. Ordinary accesses cross it only if the
+sender releases them, and the receiver acquires them, each at a scope that is at least as wide. Either may do so with
+the instruction itself, or with a fence:
+
+    CTA 0   st x;  fence.release.gpu;  st.relaxed.gpu flag
+    CTA 7                                                    ld.relaxed.gpu flag;  fence.acquire.gpu;  ld x
+
+A signal that is relaxed, or too narrow, still shows how far its thread has come (`PASSED`), and which asynchronous
+work is complete. So only the `ORDINARY` channels are held back: by the sender down to its last fence that is wide
+enough, and by the receiver until its next.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from layoutalg.sim.machine.clocks import DISTANCES, ORDINARY, PLAIN, PROXY, READ, Clocks
+from layoutalg.sim.machine.values import Array
+
+CTA, CLUSTER, GPU = DISTANCES
+# One device is simulated, so its scope is as wide as the system's. `gl` is how `membar` spells it.
+SCOPE_OF = {"cta": CTA, "cluster": CLUSTER, "gpu": GPU, "gl": GPU, "sys": GPU}
+
+
+class Semantics(NamedTuple):
+    """The `.sem` and `.scope` of an instruction."""
+
+    scope: int
+    releases: bool
+    acquires: bool
+
+    @classmethod
+    def of(cls, ordering: str, scope: str) -> Semantics:
+        both = ordering in ("acq_rel", "sc")
+        return cls(SCOPE_OF[scope], both or ordering == "release", both or ordering == "acquire")
+
+
+SYNCHRONISING = Semantics(GPU, releases=True, acquires=True)
+RELAXED = Semantics(GPU, releases=False, acquires=False)
+
+
+def without_ordinary(row: Array) -> Array:
+    row = row.copy()
+    row[ORDINARY] = 0
+    return row
+
+
+class Scopes:
+    def __init__(self, clocks: Clocks, strict: bool) -> None:
+        self._clocks, self._strict = clocks, strict
+        self._fenced = np.zeros((len(DISTANCES), clocks.threads), np.int64)  # by distance, each thread's last fence
+        self._initialised = np.zeros(clocks.threads, np.int64)  # each thread's last mbarrier.init
+        self._inits_fenced = np.zeros(clocks.threads, np.int64)
+        self._unacquired: dict[tuple[int, bytes], tuple[Array, Array]] = {}  # by distance: threads, and their clock
+
+    def carries(self, threads: Array, semantics: Semantics, distance: int) -> bool:
+        """Whether a strong write by `threads` gets any ordinary access across."""
+        return semantics.scope >= distance and (semantics.releases or bool(self._fenced[distance, threads].any()))
+
+    def release(self, threads: Array, semantics: Semantics, distance: int) -> Array:
+        """What a signal of `threads` tells those at `distance`."""
+        clocks = self._clocks
+        whole = clocks.release(threads)
+        if semantics.releases and semantics.scope >= distance:
+            return whole
+        row = whole.copy()
+        row[ORDINARY] = clocks.merged(clocks.view_at_fence[distance, threads])[ORDINARY]
+        fenced = self._fenced[distance, threads]
+        row[ORDINARY, threads] = np.maximum(row[ORDINARY, threads], np.minimum(clocks.own[ORDINARY, threads], fenced))
+        if distance <= CLUSTER:
+            row[PLAIN, threads] = np.maximum(row[PLAIN, threads], self._inits_fenced[threads])
+        if semantics.releases and not self._strict:
+            # JAX arrives at a peer's mbarrier with .release.cta, once it has read a buffer or fenced it for the MMA.
+            row[[READ, PROXY]] = whole[[READ, PROXY]]
+        return row
+
+    def acquire(self, threads: Array, row: Array, semantics: Semantics, distance: int) -> None:
+        """`threads` have seen a signal that carries `row` from `distance`."""
+        if not (semantics.acquires and semantics.scope >= distance):
+            key = distance, threads.tobytes()
+            self._unacquired[key] = threads, np.maximum(row, self._unacquired.get(key, (threads, row))[1])
+            row = without_ordinary(row)
+        self._clocks.acquire(threads, row)
+
+    def fence(self, threads: Array, semantics: Semantics) -> None:
+        clocks = self._clocks
+        for key, (observers, row) in list(self._unacquired.items()) if semantics.acquires else ():
+            if key[0] <= semantics.scope and len(fencing := np.intersect1d(observers, threads)):
+                clocks.acquire(fencing, row)
+                if len(fencing) == len(observers):
+                    del self._unacquired[key]
+        if semantics.releases:
+            clocks.view_at_fence[: semantics.scope + 1, threads] = clocks.view[threads]
+            self._fenced[: semantics.scope + 1, threads] = clocks.now
+
+    def note_initialisation(self, threads: Array) -> None:
+        self._initialised[threads] = self._clocks.now
+
+    def fence_initialisations(self, threads: Array) -> None:
+        """`fence.mbarrier_init`, which covers only its own thread, and nothing since its last `mbarrier.init`."""
+        self._inits_fenced[threads] = self._initialised[threads]
