@@ -15,6 +15,7 @@ from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import Value, arith, func, ir, jax, llvm, mgpu, utils
 from layoutalg_mosaic.compiler import compile_bytecode, require_compiler
 from layoutalg_mosaic.operands import GLOBAL, constant, inline_asm, integer
+from layoutalg_mosaic.simulation import simulated
 from layoutalg_mosaic.translation import translate_program
 
 # Mosaic declares one byte of static shared memory, aligned to 16, which counts against the CTA's limit.
@@ -26,6 +27,7 @@ class MosaicBackend:
 
     name = "mosaic"
     capabilities = Capabilities(targets=TARGETS, far_addresses=True, reserved_shared_bytes=_STATIC_SHARED_BYTES)
+    simulated = staticmethod(simulated)  # for `layoutalg run` and the pytest option, which may not import a backend
 
     def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
         """Verified MLIR: a Mosaic GPU module for a Kernel, and otherwise a function. It needs no compiler.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 import ml_dtypes
 
 import layoutalg as la
-from layoutalg.backend import BACKEND_UNSUPPORTED
+from layoutalg.backend import BACKEND_UNSUPPORTED, assemble, nvidia_tool, run_compiler
 from layoutalg_mosaic.compiler import compile_kernel
 from layoutalg_mosaic.host import Pointer, TensorMapCall
 from layoutalg_mosaic.parameters import launch_of, parameter_bytes
@@ -40,6 +42,7 @@ class SimulatedKernel:
     def __init__(self, configuration: str, target: str, results: Sequence[Any], aliases: Mapping[int, int]) -> None:
         self._results, self._aliases = results, aliases
         self._ptx, host = compile_kernel(configuration, target)
+        _print_dumps(self._ptx, host)
         self._launch, self._sizes = launch_of(self._ptx, host), parameter_bytes(self._ptx)
         if self._launch.unknown:
             raise BACKEND_UNSUPPORTED.error(
@@ -75,6 +78,20 @@ class SimulatedKernel:
             )
             written = zip(addresses[len(operands) :], self._results, strict=True)
             return [_unpacked(gpu.read(address), result) for address, result in written], report
+
+
+def _print_dumps(ptx: str, host: str) -> None:
+    """What the user's environment asks Mosaic to print. Its own output stays in the compiler's process."""
+    dumps = {"PTX": lambda: ptx, "SASS": lambda: _sass(ptx), "HOST_LLVM": lambda: host}
+    for name, text in dumps.items():
+        if f"MOSAIC_GPU_DUMP_{name}" in os.environ:
+            print(text(), flush=True)
+
+
+def _sass(ptx: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
+        cubin.write(assemble(ptx).cubin)
+        return run_compiler("nvdisasm", [nvidia_tool("nvdisasm"), "--no-dataflow", "--print-code", cubin.name]).stdout
 
 
 def _parameter(values: Mapping[int, Any], size: int, addresses: Sequence[int]) -> bytes:

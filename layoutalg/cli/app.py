@@ -25,6 +25,7 @@ _COMMANDS = {
     "check": ("operations", "List an operation's problems, with fixes."),
     "plan": ("operations", "Plan an operation, and say what it costs."),
     "emit": ("operations", "Write an operation as NVVM, CUDA C++ or PTX."),
+    "run": ("run", "Run a JAX script with its kernels on the simulator, and list their hazards."),
     "decode": ("decode", "Say what a descriptor means, and what is wrong with it."),
     "sparse": ("sparse", "Compress a .npy file and format its metadata."),
     "explain": ("explain", "Explain a problem's code, or an error from JAX."),

@@ -32,7 +32,8 @@ class _AbsentDevice(jax.sharding.AbstractDevice):  # type: ignore[misc]
     compute_capability: str
 
 
-def _start_jax_quietly() -> None:
+@contextlib.contextmanager
+def starting_quietly() -> Iterator[None]:
     """With no GPU, JAX logs a traceback about the compiler's plugin as it starts, and then works as it should."""
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -41,9 +42,14 @@ def _start_jax_quietly() -> None:
     logger = logging.getLogger("jax._src.xla_bridge")
     logger.addFilter(is_news)
     try:
-        jax.local_devices()
+        yield
     finally:
         logger.removeFilter(is_news)
+
+
+def _start_jax_quietly() -> None:
+    with starting_quietly():
+        jax.local_devices()
 
 
 def device_capability() -> tuple[int, int] | None:

@@ -18,14 +18,14 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import callback, core as jax_core, dispatch
+from jax._src import callback, core as jax_core, dispatch, hardware_utils
 from jax._src.interpreters import mlir, pxla
 from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic_gpu import core as pallas_gpu, pallas_call_registration
 from jax.experimental.mosaic.gpu import core as mosaic
 from jaxlib.mlir import ir
 
-from layoutalg_mosaic._jax import device_capability
+from layoutalg_mosaic._jax import starting_quietly
 from layoutalg_mosaic._jax.calls import kernels_in
 
 # From a kernel's configuration, the shapes of its results, and for each aliased result its operand: a function from
@@ -50,12 +50,12 @@ def intercepting(prepare: Prepare, device: Mapping[str, Any]) -> Iterator[None]:
         pallas_call.pallas_call_p: _lower_pallas_call,
         mpmd.mpmd_map_p: _lower_mpmd_map,
     }
-    device_capability()  # starts JAX without its complaint about a missing GPU
-    with contextlib.ExitStack() as undo:
+    # JAX is not started here, since a program may still want to configure it.
+    with starting_quietly(), contextlib.ExitStack() as undo:
         undo.callback(jax.clear_caches)
-        if jax.default_backend() != "cpu":
+        if hardware_utils.has_visible_nvidia_gpu():
             undo.callback(jax.config.update, "jax_default_device", jax.config.jax_default_device)
-            jax.config.update("jax_default_device", jax.devices("cpu")[0])
+            jax.config.update("jax_default_device", "cpu")
         for primitive, rule in rules.items():
             undo.callback(_restore_rule, primitive, mlir._platform_specific_lowerings["cpu"].get(primitive))
             mlir.register_lowering(primitive, rule, "cpu")
