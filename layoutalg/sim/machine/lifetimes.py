@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import NOT_AWAITED, PEER_NOT_RUNNING
-from layoutalg.sim.machine.clocks import ASYNC, PASSED
+from layoutalg.sim.machine.clocks import ASYNC, BULK_READ, PASSED
 from layoutalg.sim.machine.memory import COMPLETES_IN, ByteMemory
 from layoutalg.sim.machine.state import Machine, grouped
 from layoutalg.sim.machine.values import Array
@@ -36,7 +36,8 @@ def check_outlived(machine: Machine, shared: ByteMemory) -> None:
     known_at_exit = np.array([clocks.merged(views) for views in clocks.view.reshape(machine.ctas, -1)])
     for kind, history in shared.histories.items():
         channel = COMPLETES_IN.get(kind, PASSED)
-        is_copy = channel not in (PASSED, ASYNC)  # freeing TMEM has shown that a CTA's own MMAs are complete
+        # Freeing TMEM has shown that a CTA's own MMAs are complete, and JAX does not wait for its last bulk store.
+        is_copy = channel not in (PASSED, ASYNC) and (channel != BULK_READ or machine.strict)
         for access in history.log if is_copy or machine.ctas > 1 else ():
             threads = access.threads if access.issuer is None else np.full(len(access.starts), access.issuer)
             owners = access.starts // shared.stride
