@@ -50,6 +50,7 @@ from .diagnostics import (
     Report as Report,
     VerificationError as VerificationError,
 )
+from .hardware.torch_tensors import to_torch as to_torch
 from .interop import from_jax as from_jax, from_triton as from_triton, to_jax as to_jax, to_triton as to_triton
 from .ir import Copy as Copy, Kernel as Kernel, Mma as Mma, Plan as Plan, ReduceLoad as ReduceLoad
 from .planning import check as check, plan as plan, simulate as simulate

@@ -12,6 +12,7 @@ import ml_dtypes
 from layoutalg.diagnostics.rules.scales import SCALES_VALUE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType
+from layoutalg.hardware.torch_tensors import from_torch
 
 _BYTE_SIGN = 0x80
 
@@ -33,6 +34,7 @@ def raw_dtype(dtype: DType) -> np.dtype[Any]:
 
 def to_raw(array: Any, dtype: DType, what: str = "the array") -> NDArray[Any]:
     """Each element's bits. An array of another type is converted only if no value changes."""
+    array = from_torch(array, what)
     try:
         given = np.asarray(array)
     except ValueError as error:

@@ -58,13 +58,15 @@ _ALIASES = {dtype.numpy_name: dtype.name for dtype in reversed(DTYPES.values())}
 
 
 def dtype_of(spelling: Any) -> DType:
-    """The type that a name, or a NumPy or JAX dtype, stands for.
+    """The type that a name, or a NumPy, JAX or PyTorch dtype, stands for.
 
     >>> dtype_of("BFloat16").name
     'bf16'
     """
     if isinstance(spelling, DType):
         return spelling
+    if type(spelling).__module__ == "torch" and type(spelling).__name__ == "dtype":
+        spelling = str(spelling).removeprefix("torch.").removesuffix("_x2")
     if not isinstance(spelling, str):
         is_scalar_type = isinstance(spelling, type) and spelling.__module__ != "builtins"
         name = spelling.__name__ if is_scalar_type else getattr(spelling, "name", None)

@@ -52,7 +52,9 @@ def unpack(data: ArrayLike, dtype: Any = "u2") -> NDArray[Any]:
     [0, 1, 2, 3]
     """
     element = dtype_of(dtype)
-    given = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray) else host_array(data, "the data")
+    if isinstance(data, bytes | bytearray):
+        data = np.frombuffer(data, np.uint8)
+    given = host_array(data, "the data", packed=True)
     if given.dtype != np.uint8:
         raise BAD_ARGUMENT.error(f"the data must be bytes, of dtype uint8, not {given.dtype}")
     count, size = _run(element)

@@ -15,6 +15,7 @@ from layoutalg.diagnostics import LayoutError, Problem
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, BITS_OR_NUMBERS
 from layoutalg.hardware.bits import require_unsigned, to_raw
 from layoutalg.hardware.dtypes import DType, dtype_of
+from layoutalg.hardware.torch_tensors import from_torch
 
 Piece = tuple[slice, ...]
 
@@ -25,15 +26,16 @@ def is_traced(array: Any) -> bool:
     return jax is not None and isinstance(array, jax.core.Tracer)
 
 
-def host_array(given: Any, what: str) -> NDArray[Any]:
-    """`given` as a NumPy array, in whatever memory order it has."""
+def host_array(given: Any, what: str, *, packed: bool = False) -> NDArray[Any]:
+    """`given` as a NumPy array, in whatever memory order it has. `packed` takes PyTorch's pairs of e2m1 as bytes."""
+    given = from_torch(given, what, packed=packed)
     if is_traced(given):
         raise BAD_ARGUMENT.error(f"{what} is traced by JAX, and this function needs its values: call it outside jit")
     if hasattr(given, "mask") and np.ma.is_masked(given):
         raise BAD_ARGUMENT.error(f"{what} has masked elements; give them a value with .filled()")
     try:
         return np.asarray(given)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise BAD_ARGUMENT.error(f"{what} is not a rectangular array of numbers: {error}") from error
 
 

@@ -16,6 +16,7 @@ from layoutalg.diagnostics.rules.algebra import COORDINATE, TOO_LARGE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, read_bits, require_unsigned, to_raw, write_bits
 from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, WORD_BITS
+from layoutalg.hardware.torch_tensors import from_torch
 from layoutalg.tiles.tile import Tile, is_whole, local_shape, local_spans
 
 Ints = NDArray[np.int64]
@@ -55,6 +56,7 @@ def pack(tile: Tile, array: ArrayLike, nbytes: int) -> NDArray[np.uint8]:
 
 
 def unpack(tile: Tile, data: ArrayLike, nbytes: int) -> NDArray[Any]:
+    data = from_torch(data, "the data", packed=True)
     given = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray) else np.ascontiguousarray(data)
     if given.nbytes != nbytes or given.dtype.hasobject:
         raise BAD_ARGUMENT.error(
