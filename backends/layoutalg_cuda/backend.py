@@ -27,10 +27,12 @@ from layoutalg_cuda.names import function_name
 
 
 class CudaBackend:
-    """Translates plans to CUDA C++ that needs no header, and compiles it with nvcc."""
+    """Translates plans to CUDA C++, which needs a header only for tensor maps, and compiles it with nvcc."""
 
     name = "cuda"
-    capabilities = Capabilities(targets=TARGETS, far_addresses=True, warps=(1, 2, 4, 8, 16, 32))
+    capabilities = Capabilities(
+        targets=TARGETS, far_addresses=True, warps=(1, 2, 4, 8, 16, 32), tma=True, all_tensor_maps=True, run_time_accumulate=True
+    )
 
     def source(
         self,
@@ -39,13 +41,14 @@ class CudaBackend:
         target: str | None = None,
         scratch_bytes: int | None = None,
         name: str | None = None,
-        warp: int = 0,
+        warp: int | None = 0,
     ) -> str:
         """A `__global__` function for a Kernel, and otherwise a `__device__` function. Its comment explains it.
 
-        `warp` is the warp of its warpgroup, 0 to 3, that issues an MMA or a `tcgen05.cp`.
+        `warp` is the warp of its warpgroup, 0 to 3, that issues an MMA, a `tcgen05.cp` or a TMA copy. With None,
+        the function is called by any one warp, which elects a thread.
         """
-        if (warp := integer(warp, "warp", 0)) > 3:
+        if warp is not None and (warp := integer(warp, "warp", 0)) > 3:
             raise BAD_ARGUMENT.error(f"warp counts within a warpgroup, from 0 to 3, so it cannot be {warp}")
         program = program_for(self, what, target=target, scratch_bytes=scratch_bytes)
         return _text(program, what, name, scratch_bytes, warp)
@@ -58,7 +61,7 @@ class CudaBackend:
         source = _text(program, what, name, scratch_bytes)
         ptx = compile_source(source, program.target)
         check_collectives(program, ptx)
-        return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group, threads=program.threads)
+        return Compiled.of(what, program, ptx, source)
 
 
 def compile_source(source: str, target: str = "sm_100a") -> str:
@@ -75,7 +78,7 @@ def compile_source(source: str, target: str = "sm_100a") -> str:
     return ptx
 
 
-def _text(program: la.ir.Program, what: Any, name: str | None, scratch_bytes: int | None, warp: int = 0) -> str:
+def _text(program: la.ir.Program, what: Any, name: str | None, scratch_bytes: int | None, warp: int | None = 0) -> str:
     op = getattr(what, "op", what)
     operations = () if isinstance(op, la.ir.Program) else op.ops if isinstance(op, la.Kernel) else (op,)
     default = "layoutalg_kernel" if program.standalone else "layoutalg_plan"

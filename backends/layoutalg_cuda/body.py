@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from layoutalg import ir
-from layoutalg.backend import Operand, Pointer, inline_ptx, results_of
+from layoutalg.backend import Operand, Pointer, descriptor_of, inline_ptx, results_of, runs_of
 
 WIDE = "unsigned long long"
 # Left to the compiler, a product with one bit, or a quotient or remainder of a small number, becomes a `selp`.
@@ -25,12 +25,23 @@ def wrapped(text: str, indent: str = "    ") -> list[str]:
 
 
 class Body:
-    """Writes the statements. `bases`, `variables` and `registers` map what the program names to C++ expressions."""
+    """Writes the statements. `bases`, `variables`, `registers` and `maps` give C++ for what the program names.
+
+    `electors` is how many lanes of the first warp, from lane 0, elect the thread that issues.
+    """
 
     def __init__(
-        self, program: ir.Program, bases: Mapping[str, str], variables: Mapping[str, str], registers: Mapping[int, str]
+        self,
+        program: ir.Program,
+        bases: Mapping[str, str],
+        variables: Mapping[str, str],
+        registers: Mapping[int, str],
+        maps: Sequence[str],
+        electors: int,
     ) -> None:
         self.program = program
+        self.maps = maps
+        self.electors = electors
         self.buffers = {buffer.name: buffer for buffer in program.buffers}
         self.bases = dict(bases)
         self.variables = dict(variables)
@@ -38,30 +49,40 @@ class Body:
         self.lines: list[str] = []
         self._indices: dict[ir.Index, str] = {}
         self._addresses: dict[Pointer | ir.SharedMatrix, str] = {}
+        self._starts: dict[Pointer, str] = {}
         self._tables: dict[tuple[int, ...], str] = {}
         self._helpers: set[str] = set()
         self._numbers = itertools.count()
 
     def write(self) -> list[str]:
-        for when, run in itertools.groupby(self.program.instructions, lambda instruction: instruction.when):
-            self._run(when, list(run))
+        for when, elected, run in runs_of(self.program.instructions):
+            self._run(when, elected, run)
         return self.lines
 
     def register(self, register: int) -> str:
         return self.registers.get(register, f"r{register}")
 
-    def _run(self, when: ir.Index, instructions: list[ir.Instruction]) -> None:
-        if isinstance(when, int) and when:
+    def _run(self, when: ir.Index, elected: bool, instructions: list[ir.Instruction]) -> None:
+        if isinstance(when, int) and when and not elected:
             for instruction in instructions:
                 statement = self._statement(instruction)
                 self._declare(results_of(instruction))
                 self.lines += statement
             return
         # Operands and results are declared before the branch, so that they can be used after it.
-        condition = self._index(when)
+        condition = self._election(when) if elected else self._index(when)
         statements = [line for instruction in instructions for line in self._statement(instruction)]
         self._declare(register for instruction in instructions for register in results_of(instruction))
         self.lines += [f"if ({condition}) {{", *(f"  {line}" for line in statements), "}"]
+
+    def _election(self, when: ir.Index) -> str:
+        if "elected" not in self._helpers:
+            self._helpers.add("elected")
+            elect = f"elect.sync _|p, {(1 << self.electors) - 1:#x};"
+            asm = f'asm volatile("{{ .reg .pred p; {elect} selp.u32 %0, 1, 0, p; }}" : "=r"(won));'
+            self.lines += ["const auto elected = [] {", "  unsigned won;", f"  {asm}", "  return won != 0;", "};"]
+        is_elector = f"{self._variable('thread')} < {self.electors}u"
+        return " && ".join([is_elector, *([] if when == 1 else [self._index(when)]), "elected()"])
 
     def _declare(self, registers: Iterable[int]) -> None:
         if names := ", ".join(map(self.register, registers)):
@@ -101,6 +122,8 @@ class Body:
     def _operand(self, operand: Operand) -> str:
         if isinstance(operand, int):
             return f'"r"({self.register(operand)})'
+        if isinstance(operand, ir.TensorBox):
+            return f'"l"({self.maps[operand.map]})'
         if isinstance(operand, Pointer | ir.SharedMatrix):
             wide = isinstance(operand, ir.SharedMatrix) or operand.wide
             return f'"{"l" if wide else "r"}"({self._address(operand)})'
@@ -109,8 +132,7 @@ class Body:
     def _address(self, operand: Pointer | ir.SharedMatrix) -> str:
         if operand not in self._addresses:
             if isinstance(operand, ir.SharedMatrix):
-                start = self._address(Pointer("shared", operand.address.buffer, operand.address.offset))
-                name = self._define("descriptor", f"{operand.fields:#x}ull | (({start} & 0x3ffffu) >> 4)", WIDE)
+                name = self._descriptor(operand)
             elif operand.offset == 0:
                 name = self.bases[operand.buffer]
             else:
@@ -118,6 +140,20 @@ class Body:
                 name = self._define("at", f"{self.bases[operand.buffer]} + {offset}", WIDE if operand.wide else None)
             self._addresses[operand] = name
         return self._addresses[operand]
+
+    def _descriptor(self, matrix: ir.SharedMatrix) -> str:
+        pointer, low, high = descriptor_of(matrix, self.buffers)
+        if "joined" not in self._helpers:
+            self._helpers.add("joined")
+            asm = 'asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "r"(high));'
+            start = "const auto joined = [](unsigned low, unsigned high) {"
+            self.lines += [start, f"  {WIDE} both;", f"  {asm}", "  return both;", "};"]
+        if pointer not in self._starts:
+            address = f"({self.bases[pointer.buffer]} & 0x3ffffu)"
+            if pointer.offset != 0:
+                address = f"(int)({address} + {self._index(pointer.offset)})"
+            self._starts[pointer] = self._define("start", f"{address} >> 4")
+        return self._define("descriptor", f"joined({self._starts[pointer]} + {literal(low)}, {literal(high)})", WIDE)
 
     def _define(self, stem: str, value: str, kind: str | None = None) -> str:
         name = f"{stem}{next(self._numbers)}"

@@ -9,15 +9,16 @@ from typing import Any
 
 import layoutalg as la
 from layoutalg import ir as plans
-from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH
+from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH, program_for
 from layoutalg_mosaic._jax import Value, arith, ir, llvm, mgpu, tcgen05, utils
 from layoutalg_mosaic.aliasing import refuse_aliases
 from layoutalg_mosaic.analysis import columns_skipped, constant_of, is_in_one_thread
-from layoutalg_mosaic.callers import WARPGROUP, calling_threads
-from layoutalg_mosaic.kernels import address_of
+from layoutalg_mosaic.callers import WARP, WARPGROUP, calling_threads
+from layoutalg_mosaic.kernels import MosaicBackend, address_of
 from layoutalg_mosaic.operands import constant, integer
 from layoutalg_mosaic.origins import show_warnings
 from layoutalg_mosaic.packing import to_words
+from layoutalg_mosaic.tensor_maps import tensor_maps_of
 from layoutalg_mosaic.translation import translate_program
 from layoutalg_mosaic.views import (
     check_room,
@@ -57,7 +58,7 @@ def scratch_budget(scratch: Any) -> int:
 
 def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: Any) -> dict[str, list[Value]]:
     """Emits `plan` on the objects that `operands` names, and returns the registers of each fragment that it writes."""
-    program = plan.program
+    program = program_for(MosaicBackend(), plan)
     tiles = {tile.name: tile.parent for tile in plan.operations[0].tiles.values()}
     needed = [buffer.name for buffer in program.buffers if buffer.name in tiles]
     needed += [*(binding.name for binding in program.inputs), *program.variables]
@@ -77,25 +78,42 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
     for name, start in starts.items():
         check_start(plan.operations, name, constant_of(start))
     variables = {name: _word(start) for name, start in starts.items()}
-    if any(isinstance(one, plans.TmemMma | plans.TmemCopy) for one in program.instructions):
+    maps = tensor_maps_of(program, operands)
+    elect = True
+    if any(effect.asynchronous for instruction in program.instructions for effect in instruction.effects):
         _check_tmem_alignment(program, bases)
-        variables |= _choose_issuer()
+        variables["thread"], elect = _issuers()
     else:
         _require_whole_warpgroups()
     show_warnings(plan.report)
-    return translate_program(program, bases, variables, inputs)
+    return translate_program(program, bases, variables, inputs, maps, elect=elect)
 
 
-def _choose_issuer() -> dict[str, Value]:
-    """A plan issues where its variable `thread` is 0. This makes that the first caller in each warpgroup."""
+def run_commit(barrier: Any, cta_group: int) -> None:
+    """Emits the instruction with which a plan of an MMA ends when it is given a barrier."""
+    thread, cta = plans.Variable("thread"), plans.Variable("cta")
+    when = plans.Binary("==", thread if cta_group == 1 else plans.Binary("+", thread, cta), 0)
+    commit = plans.Commit(plans.Address("shared", plans.MBARRIER, 0), cta_group, when=when)
+    program = plans.Program((commit,), (plans.Buffer(plans.MBARRIER, "shared", 8, 8),), cta_group=cta_group)
+    number, elect = _issuers()
+    translate_program(program, {plans.MBARRIER: _barrier_address(barrier)}, {"thread": number}, {}, elect=elect)
+
+
+def _issuers() -> tuple[Value, bool]:
+    """The plan's variable `thread`, counted from each warpgroup's first caller; and whether its warp can elect.
+
+    A warp can elect only if all of it makes the call.
+    """
     if is_in_one_thread():
-        return {"thread": constant(0)}
-    issuers = [threads[0] for threads in calling_threads()]
-    if all(issuer % WARPGROUP == 0 for issuer in issuers):
-        return {}
-    thread = mgpu.thread_idx()
-    differs = [arith.cmpi(arith.CmpIPredicate.ne, thread, constant(issuer)) for issuer in issuers]
-    return {"thread": arith.extui(integer(32), functools.reduce(arith.andi, differs))}
+        return constant(0), False
+    groups, thread = calling_threads(), mgpu.thread_idx()
+    can_elect = all(threads[0] % WARP == 0 and threads[0] + WARP - 1 in threads[WARP - 1 : WARP] for threads in groups)
+    if can_elect and all(len(threads) == WARP for threads in groups):
+        return arith.remui(thread, constant(WARP)), True
+    if all(threads[0] % WARPGROUP == 0 for threads in groups):
+        return arith.remui(thread, constant(WARPGROUP)), can_elect
+    # Below its first caller a difference wraps round, so the smallest is that from the thread's own warpgroup.
+    return functools.reduce(arith.minui, [arith.subi(thread, constant(threads[0])) for threads in groups]), can_elect
 
 
 def _require_whole_warpgroups() -> None:

@@ -2,7 +2,7 @@
 
 A warp cannot tell at run time whether the other warps of its warpgroup make the same call, so this is worked out from
 the IR. Each enclosing condition is evaluated for every thread of the block. Under `warp_idx() == 1`, say, the callers
-are threads 32 to 63, and thread 32 issues an MMA. Only integer arithmetic on the thread's index is followed; any other
+are threads 32 to 63, and one of them issues an MMA. Only integer arithmetic on the thread's index is followed; any other
 value, such as one loaded from memory, is taken to be the same in all threads.
 """
 
@@ -128,10 +128,12 @@ class _Evaluator:
             return self._unknown([])
         if maker.name == "arith.constant":
             return self._wrapped(np.full(len(self.threads), constant_of(value)), value)
-        if maker.name in ("gpu.thread_id", "gpu.block_dim"):
-            axis = next(at for at, name in enumerate("xyz") if str(maker.attributes["dimension"])[-2] == name)
+        if maker.name in ("gpu.thread_id", "gpu.block_dim") or maker.name.startswith("nvvm.read.ptx.sreg.tid."):
+            axis = "xyz".index(str(maker.attributes["dimension"])[-2] if "gpu" in maker.name else maker.name[-1])
             index = self.threads // prod(self._shape[:axis]) % self._shape[axis]
-            return self._wrapped(index if maker.name == "gpu.thread_id" else 0 * index + self._shape[axis], value)
+            return self._wrapped(0 * index + self._shape[axis] if maker.name == "gpu.block_dim" else index, value)
+        if maker.name in ("gpu.lane_id", "nvvm.read.ptx.sreg.laneid"):
+            return self._wrapped(self.threads % WARP, value)
         if maker.name == "nvvm.shfl.sync" and "idx" in str(maker.attributes["kind"]):
             source, lane = self.value(maker.operands[1], depth - 1), constant_of(maker.operands[2])
             if lane is not None and len(self.threads) % WARP == 0:

@@ -1,6 +1,7 @@
 """Copies and MMAs in the middle of someone's Mosaic GPU kernel.
 
-All 128 threads of a warpgroup make each call. An MMA or a `tcgen05.cp` may be called by fewer; the first one issues it.
+All 128 threads of a warpgroup make each call. An MMA, a `tcgen05.cp`, a commit or a TMA copy may be called by fewer.
+The first warp that calls elects the thread that issues it.
 
 `scratch` is any contiguous shared-memory ref, and its size is the budget. It must be free when the call is made, and is
 free again when the call returns; warpgroups that run at once each need their own.
@@ -12,11 +13,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import layoutalg as la
-from layoutalg.backend import BAD_ARGUMENT
+from layoutalg.backend import BACKEND_UNSUPPORTED, BAD_ARGUMENT, integer
+from layoutalg.hardware import target_of
 from layoutalg_mosaic._jax import Value, ir, mgpu, scf
 from layoutalg_mosaic.agreement import local_shape
 from layoutalg_mosaic.analysis import SHARED_START
-from layoutalg_mosaic.binding import current_target, run_plan, scratch_budget
+from layoutalg_mosaic.binding import current_target, run_commit, run_plan, scratch_budget
 from layoutalg_mosaic.origins import blaming
 from layoutalg_mosaic.packing import from_words
 from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, rebased, view
@@ -129,6 +131,19 @@ def mma(
         with ir.InsertionPoint(block):
             _run(la.Mma, views, None, barrier, accumulate=adds, **options)
             scf.yield_([])
+
+
+@blaming()
+def commit(barrier: Any, *, cta_group: int = 1) -> None:
+    """Arrives at `barrier` once the MMAs and `tcgen05.cp`s that the same threads called for have finished.
+
+    With `cta_group=2` the pair's even block commits, and the arrival is in both.
+    """
+    if not target_of(target := current_target()).tcgen05:
+        raise BACKEND_UNSUPPORTED.error(f"a commit is for tcgen05 instructions, and {target} has none")
+    if (group := integer(cta_group, "cta_group")) not in (1, 2):
+        raise BAD_ARGUMENT.error(f"cta_group is 1 or 2, not {group}")
+    run_commit(barrier, group)
 
 
 @blaming()

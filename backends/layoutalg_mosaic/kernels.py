@@ -16,6 +16,7 @@ from layoutalg_mosaic._jax import Value, arith, func, ir, jax, llvm, mgpu, utils
 from layoutalg_mosaic.compiler import compile_bytecode, require_compiler
 from layoutalg_mosaic.operands import GLOBAL, constant, inline_asm, integer
 from layoutalg_mosaic.simulation import simulated
+from layoutalg_mosaic.tensor_maps import tensor_maps_of
 from layoutalg_mosaic.translation import translate_program
 
 # Mosaic declares one byte of static shared memory, aligned to 16, which counts against the CTA's limit.
@@ -26,14 +27,14 @@ class MosaicBackend:
     """Translates plans to MLIR in the NVVM dialect, and compiles them with the Mosaic GPU compiler."""
 
     name = "mosaic"
-    capabilities = Capabilities(targets=TARGETS, far_addresses=True, reserved_shared_bytes=_STATIC_SHARED_BYTES)
+    capabilities = Capabilities(targets=TARGETS, far_addresses=True, tma=True, run_time_accumulate=True, reserved_shared_bytes=_STATIC_SHARED_BYTES)
     simulated = staticmethod(simulated)  # for `layoutalg run` and the pytest option, which may not import a backend
 
     def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:
         """Verified MLIR: a Mosaic GPU module for a Kernel, and otherwise a function. It needs no compiler.
 
-        The function takes the addresses of the program's buffers, its variables and the registers of its inputs, and
-        returns the registers of its outputs.
+        The function takes the addresses of the program's buffers, its variables, the registers of its inputs and the
+        addresses of its tensor maps. It returns the registers of its outputs.
         """
         program = program_for(self, what, target=target, scratch_bytes=scratch_bytes)
         if not program.standalone:
@@ -51,7 +52,7 @@ class MosaicBackend:
             source, bytecode = str(module), _jax.lower_for_cuda(kernel, *shapes)
         ptx = compile_bytecode(bytecode, program.target, range(len(shapes)))
         check_collectives(program, ptx)
-        return Compiled(ptx, program.params, source, program.shared_bytes, program.cta_group)
+        return Compiled.of(what, program, ptx, source)
 
 
 def address_of(ref: Value) -> Value:
@@ -107,7 +108,7 @@ def _emit_standalone(program: Program, parameters: dict[str, Value], shared: Val
     for buffer in program.buffers:
         if buffer.space == "shared":
             bases[buffer.name] = arith.addi(start, constant(buffer.offset))
-    translate_program(program, bases, variables, {})
+    translate_program(program, bases, variables, {}, tensor_maps_of(program, parameters))
 
 
 def _byte_shapes(program: Program) -> list[Any]:
@@ -121,15 +122,16 @@ def _function_text(program: Program) -> str:
         addresses = [integer(64) if buffer.space in ("global", "multimem") else word for buffer in program.buffers]
         words = len(program.variables) + sum(len(binding.registers) for binding in program.inputs)
         results = [word] * sum(len(binding.registers) for binding in program.outputs)
+        maps = [integer(64)] * len(program.tensor_maps)
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
-            function = func.FuncOp("layoutalg_plan", ([*addresses, *[word] * words], results))
+            function = func.FuncOp("layoutalg_plan", ([*addresses, *[word] * words, *maps], results))
         with ir.InsertionPoint(function.add_entry_block()):
             arguments = iter(function.arguments)
             bases = {buffer.name: next(arguments) for buffer in program.buffers}
             variables = {name: next(arguments) for name in program.variables}
             inputs = {binding.name: [next(arguments) for _ in binding.registers] for binding in program.inputs}
-            outputs = translate_program(program, bases, variables, inputs)
+            outputs = translate_program(program, bases, variables, inputs, list(arguments))
             func.return_([register for registers in outputs.values() for register in registers])
         module.operation.verify()
         return str(module)

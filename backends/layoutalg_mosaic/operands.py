@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.backend import Operand, Pointer, pointer_to
-from layoutalg.ir import Address, Binary, Index, Program, SharedMatrix, translate
+from layoutalg.backend import Operand, Pointer, descriptor_of, pointer_to
+from layoutalg.ir import Address, Binary, Index, Program, SharedMatrix, TensorBox, translate
 from layoutalg_mosaic._jax import Value, arith, convergent_asm, enclosing_module, gpu, ir, llvm, nvvm
 
 GLOBAL, SHARED, TMEM = 1, 3, 6  # NVVM's address spaces
@@ -47,6 +47,11 @@ def inline_asm(text: str, operands: Sequence[Value], results: int = 0, pure: boo
     return fields_of(result, results)
 
 
+def intrinsic(name: str, operands: Sequence[Value], result_type: Any = None) -> Value:
+    """A call of `llvm.nvvm.NAME`."""
+    return llvm.call_intrinsic(result_type, f"llvm.nvvm.{name}", operands, [], [])
+
+
 def fields_of(value: Value, count: int) -> list[Value]:
     """The words of an LLVM result, which is a struct only if there are several."""
     return [value] if count == 1 else [llvm.extractvalue(integer(32), value, [number]) for number in range(count)]
@@ -61,11 +66,15 @@ def _thread_in_block() -> Value:
 class Operands:
     """Builds each operand once, where it is first needed.
 
-    `bases` holds an integer address for each buffer: 64 bits for global memory, and otherwise 32.
+    `bases` holds an integer address for each buffer: 64 bits for global memory, and otherwise 32. `maps` holds the
+    address of each tensor map.
     """
 
-    def __init__(self, program: Program, bases: Mapping[str, Value], variables: Mapping[str, Value]) -> None:
+    def __init__(
+        self, program: Program, bases: Mapping[str, Value], variables: Mapping[str, Value], maps: Sequence[Value]
+    ) -> None:
         self.program = program
+        self.maps = maps
         self.buffers = {buffer.name: buffer for buffer in program.buffers}
         self.bases = dict(bases)
         self.variables = dict(variables)
@@ -84,6 +93,8 @@ class Operands:
     def value(self, operand: Operand) -> Value:
         if isinstance(operand, int):
             return self.registers[operand]
+        if isinstance(operand, TensorBox):
+            return self.maps[operand.map]
         if isinstance(operand, Pointer | SharedMatrix):
             if operand not in self._others:
                 built = self._pointer(operand) if isinstance(operand, Pointer) else self._descriptor(operand)
@@ -133,9 +144,13 @@ class Operands:
         return arith.addi(base, offset)
 
     def _descriptor(self, matrix: SharedMatrix) -> Value:
-        address = self.value(Pointer("shared", matrix.address.buffer, matrix.address.offset))
-        start = arith.shrui(arith.andi(address, self.index(0x3FFFF)), self.index(4))
-        return arith.ori(arith.extui(integer(64), start), constant(matrix.fields, 64))
+        pointer, low, high = descriptor_of(matrix, self.buffers)
+        if (key := ("start", pointer)) not in self._others:
+            address = arith.addi(arith.andi(self.bases[pointer.buffer], constant(0x3FFFF)), self.index(pointer.offset))
+            self._others[key] = arith.shrsi(address, constant(4))
+        # Left to LLVM, the two words become 64-bit sums, each of which takes ptxas several instructions.
+        words = [arith.addi(self._others[key], constant(low)), constant(high)]
+        return llvm.inline_asm(integer(64), words, "mov.b64 $0, {$1, $2};", "=l,r,r")
 
     def _variable(self, name: str) -> Value:
         if name in self.variables:

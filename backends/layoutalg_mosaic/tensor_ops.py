@@ -1,21 +1,23 @@
-"""Loads, stores, copies and MMAs in tensor memory, as `nvvm.tcgen05` ops."""
+"""Loads, stores, copies and MMAs in tensor memory, as `nvvm.tcgen05` ops or `llvm.nvvm.tcgen05` intrinsics."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from layoutalg import ir as plan
-from layoutalg_mosaic._jax import READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, tmem_word_is_scalar, vector
-from layoutalg_mosaic.operands import Operands, constant, integer
+from layoutalg_mosaic._jax import MMA_COLLECTORS, READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, tmem_word_is_scalar, vector
+from layoutalg_mosaic.operands import Operands, constant, integer, intrinsic
 
 _SOURCE_FORMATS = {
     "b8x16.b4x16_p64": nvvm.Tcgen05CpSrcFormat.B4x16_P64,
     "b8x16.b6x16_p32": nvvm.Tcgen05CpSrcFormat.B6x16_P32,
 }
+_UNSCALED_KINDS = ("f16", "tf32", "f8f6f4", "i8")  # in the order of the intrinsics' flag
+_DISCARD = 0  # the collector buffer is not used
 
 
 def tensor_op(operands: Operands, instruction: plan.Instruction) -> list[Value] | None:
-    """Emits `instruction` and returns its results; or None, if it has no op that this JAX compiles."""
+    """Emits `instruction` and returns its results; or None, if it has neither an op nor an intrinsic."""
     match instruction:
         case plan.TmemLoad(results, address, shape, _, packed, half_offset):
             loaded = nvvm.tcgen05_ld(
@@ -48,10 +50,14 @@ def tensor_op(operands: Operands, instruction: plan.Instruction) -> list[Value] 
                 multicast=nvvm.Tcgen05CpMulticast[(multicast or "none").upper().replace("::", "_")],
                 src_format=decompress and _SOURCE_FORMATS[decompress],
             )
-        case plan.TmemMma() if READS_ALL_NVVM:
+        case plan.TmemCopy(address, source, shape, multicast, str(decompress), cta_group):
+            form = f"{shape}_{multicast.replace('::', '_')}" if multicast else shape
+            name = f"tcgen05.cp.{form}.{decompress.removeprefix('b8x16.')}.cg{cta_group}"
+            intrinsic(name, [operands.llvm_pointer(address), operands.value(source)])
+        case plan.TmemMma():
             _mma(operands, instruction)
-        # The op has no signed form.
-        case plan.TmemLoadReduce(dtype="f32" | "u32") if READS_ALL_NVVM:
+        # LLVM has no signed form.
+        case plan.TmemLoadReduce(dtype="f32" | "u32"):
             return _load_reduce(operands, instruction)
         case plan.TmemWait(access):
             nvvm.tcgen05_wait(nvvm.Tcgen05WaitKind.LOAD if access == "ld" else nvvm.Tcgen05WaitKind.STORE)
@@ -72,32 +78,44 @@ def group_of(cta_group: int) -> Any:
 
 def _load_reduce(operands: Operands, load: plan.TmemLoadReduce) -> list[Value]:
     element, count = ir.F32Type.get() if load.dtype == "f32" else integer(32), len(load.results)
-    loaded, extreme = nvvm.tcgen05_ld_red(
-        ir.VectorType.get([count], element),
-        element,
-        nvvm.Tcgen05LdStShape[f"SHAPE_{load.shape.upper()}"],
-        nvvm.ReductionKind[load.reduce.upper()],
-        operands.llvm_pointer(load.address),
-        offset=None if load.half_offset is None else constant(load.half_offset, 64),
-        abs=load.absolute,
-        nan=load.propagate_nan,
-    )
+    data, address = ir.VectorType.get([count], element), operands.llvm_pointer(load.address)
+    offset = None if load.half_offset is None else constant(load.half_offset, 64)
+    if READS_ALL_NVVM:
+        shape, kind = nvvm.Tcgen05LdStShape[f"SHAPE_{load.shape.upper()}"], nvvm.ReductionKind[load.reduce.upper()]
+        loaded, extreme = nvvm.tcgen05_ld_red(
+            data, element, shape, kind, address, offset=offset, abs=load.absolute, nan=load.propagate_nan
+        )
+    else:
+        arguments = [address, *([] if offset is None else [offset]), constant(("min", "max").index(load.reduce))]
+        if load.dtype == "f32":
+            arguments += [constant(load.absolute, 1), constant(load.propagate_nan, 1)]
+        name = f"tcgen05.ld.red.{load.shape}.x{load.num}.{element}"
+        both = intrinsic(name, arguments, llvm.StructType.get_literal([data, element]))
+        loaded, extreme = llvm.extractvalue(data, both, [0]), llvm.extractvalue(element, both, [1])
     values = [*(llvm.extractelement(loaded, operands.index(number)) for number in range(count)), extreme]
     return [arith.bitcast(integer(32), value) for value in values] if load.dtype == "f32" else values
 
 
 def _mma(operands: Operands, mma: plan.TmemMma) -> None:
-    at = operands.llvm_pointer
-    a = at(mma.a) if isinstance(mma.a, plan.Address) else operands.value(mma.a)
-    emit = getattr(nvvm, f"tcgen05_mma{'_sp' if mma.metadata else ''}{'_block_scale' if mma.scale_block else ''}")
-    emit(
-        nvvm.Tcgen05MMAKind[mma.kind.upper()],
-        group_of(mma.cta_group),
+    at, a_is_in_tmem = operands.llvm_pointer, isinstance(mma.a, plan.Address)
+    accumulate = mma.accumulate
+    arguments = [
         at(mma.d),
-        a,
+        at(mma.a) if isinstance(mma.a, plan.Address) else operands.value(mma.a),
         operands.value(mma.b),
         operands.index(mma.descriptor),
-        constant(mma.accumulate, 1),
+        operands.predicate(accumulate) if isinstance(accumulate, plan.Variable) else constant(accumulate, 1),
         *(at(address) for address in (mma.metadata, mma.a_scale, mma.b_scale) if address),
-        **({"block_scale": nvvm.Tcgen05MMABlockScale[f"BLOCK{mma.scale_block}"]} if mma.scale_block else {}),
-    )
+    ]
+    if READS_ALL_NVVM:
+        emit = getattr(nvvm, f"tcgen05_mma{'_sp' if mma.metadata else ''}{'_block_scale' if mma.scale_block else ''}")
+        scaling = {"block_scale": nvvm.Tcgen05MMABlockScale[f"BLOCK{mma.scale_block}"]} if mma.scale_block else {}
+        emit(nvvm.Tcgen05MMAKind[mma.kind.upper()], group_of(mma.cta_group), *arguments, **scaling)
+        return
+    name = f"tcgen05.mma{'.sp' if mma.metadata else ''}.{'tensor' if a_is_in_tmem else 'shared'}"
+    flags = [mma.cta_group, *[_DISCARD] * MMA_COLLECTORS]
+    if mma.scale_block:
+        name += f".{mma.kind}.block_scale.block{mma.scale_block}"
+    else:
+        flags.insert(0, _UNSCALED_KINDS.index(mma.kind))
+    intrinsic(name, [*arguments, *map(constant, flags)])

@@ -1,20 +1,19 @@
 """A program's instructions as MLIR, one for one.
 
-An instruction is an NVVM op where the compiler takes one. It is inline PTX where it does not (`tcgen05.mma`,
-`tcgen05.ld.red`, `movmatrix` and decompressing copies, from JAX 0.11 on), and where LLVM would otherwise split,
-merge or rewrite what the plan has chosen (loads, stores and byte permutations).
+An instruction is an NVVM op where the compiler takes one, and otherwise an `llvm.nvvm` intrinsic. It is inline PTX
+where there is neither, where LLVM would split, merge or rewrite what the plan has chosen (loads, stores and byte
+permutations), and for TMA, as in JAX's own code.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from layoutalg import ir as plan
-from layoutalg.backend import inline_ptx, results_of
-from layoutalg_mosaic._jax import READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, scf
-from layoutalg_mosaic.operands import TMEM, Operands, constant, fields_of, inline_asm, integer
+from layoutalg.backend import inline_ptx, results_of, runs_of
+from layoutalg_mosaic._jax import READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, scf, utils
+from layoutalg_mosaic.operands import TMEM, Operands, constant, fields_of, inline_asm, integer, intrinsic
 from layoutalg_mosaic.tensor_ops import group_of, tensor_op
 
 
@@ -23,14 +22,22 @@ def translate_program(
     bases: Mapping[str, Value],
     variables: Mapping[str, Value],
     inputs: Mapping[str, Sequence[Value]],
+    maps: Sequence[Value] = (),
+    *,
+    elect: bool = True,
 ) -> dict[str, list[Value]]:
-    """Emits `program` at the insertion point, and returns the 32-bit registers of each of its outputs."""
-    operands = Operands(program, bases, variables)
+    """Emits `program` at the insertion point, and returns the 32-bit registers of each of its outputs.
+
+    With `elect`, all of the program's first warp must get here, and elects the thread that issues.
+    """
+    operands = Operands(program, bases, variables, maps)
     for binding in program.inputs:
         operands.registers.update(zip(binding.registers, inputs[binding.name], strict=True))
-    for when, run in itertools.groupby(program.instructions, lambda instruction: instruction.when):
-        if not isinstance(when, int):
-            _branch(operands, when, list(run))
+    for when, elected, run in runs_of(program.instructions, elect=elect):
+        if elected:
+            _in_elected_thread(operands, when, run)
+        elif not isinstance(when, int):
+            _branch(operands, when, run)
         elif when:
             _emit_all(operands, run)
         else:
@@ -42,6 +49,13 @@ def translate_program(
 
 def _undefined() -> Value:
     return llvm.mlir_undef(integer(32))
+
+
+def _in_elected_thread(operands: Operands, when: plan.Index, run: list[plan.Instruction]) -> None:
+    in_first_warp = operands.predicate(plan.Binary("<", plan.Variable("thread"), utils.WARP_SIZE))
+    may_issue = in_first_warp if when == 1 else arith.andi(in_first_warp, operands.predicate(when))
+    with utils.when(may_issue), utils.when(nvvm.elect_sync()), operands.branch():
+        _emit_all(operands, run)
 
 
 def _branch(operands: Operands, when: plan.Index, run: list[plan.Instruction]) -> None:
@@ -89,6 +103,8 @@ def _move(operands: Operands, instruction: plan.Instruction) -> list[Value] | No
         case plan.MoveMatrix(_, source) if READS_ALL_NVVM:
             _, shape, element = _matrix_form("m8n8.b16")
             return [nvvm.movmatrix(registers[source], shape, element)]
+        case plan.MoveMatrix(_, source):
+            return [intrinsic("movmatrix.sync.aligned.m8n8.trans.b16", [registers[source]], integer(32))]
         case plan.LoadMatrix(results, address, form):
             count = len(results) // 2 if form.startswith("m16n16") else len(results)
             return fields_of(nvvm.ldmatrix(operands.llvm_pointer(address), count, *_matrix_form(form)), len(results))
@@ -122,6 +138,8 @@ def _control(operands: Operands, instruction: plan.Instruction) -> list[Value] |
             nvvm.tcgen05_commit(
                 at(address), multicast_mask=_pair() if cta_group == 2 else None, group=group_of(cta_group)
             )
+        case plan.ProxyFence(all_spaces=True):
+            nvvm.fence_proxy(nvvm.ProxyKind.async_)
         case plan.ProxyFence():
             nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
         case plan.Barrier("warpgroup"):

@@ -10,11 +10,13 @@ from .borrowed import (
 )
 from .collectives import check_collectives as check_collectives
 from .discovery import backend_names as backend_names, get_backend as get_backend
+from .election import runs_of as runs_of
 from .protocol import Backend as Backend, Capabilities as Capabilities, Compiled as Compiled, program_for as program_for
 from .ptx import (
     InlinePtx as InlinePtx,
     Operand as Operand,
     Pointer as Pointer,
+    descriptor_of as descriptor_of,
     inline_ptx as inline_ptx,
     pointer_to as pointer_to,
 )

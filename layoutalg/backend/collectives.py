@@ -33,6 +33,8 @@ def collectives_in(ptx: str) -> Counter[str]:
     """
     counts: Counter[str] = Counter()
     for opcode in _OPCODE.findall(_COMMENT_OR_STRING.sub("", ptx)):
+        if opcode == "elect.sync":  # how a backend spells "thread 0", and no instruction of the plan
+            continue
         if barrier := _BARRIER.match(opcode):
             counts[f"bar.{barrier[1]}"] += 1
         elif opcode.startswith("barrier.cluster.") or {"sync", "aligned"} & set(opcode.split(".")):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import Any, Protocol, runtime_checkable
 
 import attrs
@@ -14,14 +14,16 @@ from layoutalg.diagnostics.arguments import integers
 from layoutalg.diagnostics.rules.backends import BACKEND_UNSUPPORTED
 from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware import target_of
+from layoutalg.hardware import TensorMap, target_of
 from layoutalg.hardware.memory import THREADS, WARPS
-from layoutalg.ir.instructions import FarAddress, uses_tma
+from layoutalg.ir.index import Variable
+from layoutalg.ir.instructions import FarAddress, TmemMma, uses_tma
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan
-from layoutalg.ir.program import MBARRIER, Program
+from layoutalg.ir.program import MBARRIER, MapBinding, Program
 
 Plannable = Plan | Operation | Kernel | Program
+_PLAIN_MAP_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "bf16", "f32")
 
 
 def _names(values: Any) -> frozenset[str] | None:
@@ -34,6 +36,11 @@ def _counts(values: Any) -> frozenset[int]:
     return frozenset(integers(tuple(values) if isinstance(values, Set) else values, "the numbers of warps", 1))
 
 
+def _is_plain(given: TensorMap) -> bool:
+    plain = TensorMap(given.dtype, given.dims, given.strides, given.box, given.swizzle, address=given.address)
+    return given == plain and given.dtype in _PLAIN_MAP_TYPES
+
+
 @gained_fields
 @attrs.frozen
 class Capabilities:
@@ -41,7 +48,9 @@ class Capabilities:
 
     `reserved_shared_bytes` is the shared memory that the backend adds to each kernel, which a plan cannot have.
     With `far_addresses` it takes a `FarAddress`, as `inline_ptx` does. `warps` are the values of `Program.warps` that
-    it takes: by default only four.
+    it takes: by default only four. With `tma` it takes TMA's instructions, and tensor maps of whole bytes with one of
+    the three usual swizzles; with `all_tensor_maps`, the others too. With `run_time_accumulate`, an MMA's `accumulate`
+    may be a `Variable`.
 
     >>> Capabilities(targets=["sm_90a"]).lacks(Program((), target="sm_100a"))
     ('target sm_100a',)
@@ -53,6 +62,8 @@ class Capabilities:
     reserved_shared_bytes: int = attrs.field(default=0, kw_only=True)
     far_addresses: bool = attrs.field(default=False, kw_only=True)
     tma: bool = attrs.field(default=False, kw_only=True)
+    all_tensor_maps: bool = attrs.field(default=False, kw_only=True)
+    run_time_accumulate: bool = attrs.field(default=False, kw_only=True)
     warps: frozenset[int] = attrs.field(default=frozenset({WARPS}), converter=_counts, kw_only=True)
 
     def lacks(self, program: Program) -> tuple[str, ...]:
@@ -69,6 +80,11 @@ class Capabilities:
             missing.append("buffers of more than 2 GiB")
         if not self.tma and any(map(uses_tma, program.instructions)):
             missing.append("TMA")
+        elif not self.all_tensor_maps and not all(_is_plain(binding.map) for binding in program.tensor_maps):
+            missing.append("tensor maps of padded 4- or 6-bit types, or with wider swizzle atoms")
+        mmas = (instruction for instruction in program.instructions if isinstance(instruction, TmemMma))
+        if not self.run_time_accumulate and any(isinstance(mma.accumulate, Variable) for mma in mmas):
+            missing.append("an accumulate that is known only at run time")
         if self.opcodes is not None:
             missing += sorted({instruction.opcode for instruction in program.instructions} - self.opcodes)
         return tuple(missing)
@@ -80,7 +96,8 @@ class Compiled:
     """A kernel as PTX, with the `source` that it was compiled from.
 
     It takes one pointer for each of `params`. Launch it as one cluster of `ctas` blocks of `threads` threads, each
-    with `shared_bytes` of dynamic shared memory.
+    with `shared_bytes` of dynamic shared memory. If it has `tensor_maps`, one more parameter holds them all by value,
+    in order and 128 bytes each. `op` is what was compiled, if the backend says.
     """
 
     ptx: str = attrs.field(repr=False)
@@ -89,6 +106,29 @@ class Compiled:
     shared_bytes: int = 0
     ctas: int = 1
     threads: int = attrs.field(default=THREADS, kw_only=True)
+    tensor_maps: tuple[MapBinding, ...] = attrs.field(default=(), kw_only=True, repr=False)
+    op: Operation | Kernel | None = attrs.field(default=None, kw_only=True, repr=False, eq=False)
+
+    @classmethod
+    def of(cls, what: Plannable, program: Program, ptx: str, source: str) -> Compiled:
+        """The result of compiling `what`, whose standalone program is `program`."""
+        op = None if isinstance(what, Program) else what.op if isinstance(what, Plan) else what
+        launch = program.params, source, program.shared_bytes, program.cta_group
+        return cls(ptx, *launch, threads=program.threads, tensor_maps=program.tensor_maps, op=op)
+
+    def run(
+        self, inputs: Mapping[str, Any] | None = None, *, op: Plan | Operation | Kernel | None = None, devices: int = 2
+    ) -> dict[str, Any]:
+        """Runs the PTX on the simulated GPU. Logical arrays go in and come out by name, as with `simulate`.
+
+        `op` is what was compiled. It is needed only if the backend did not record that.
+        """
+        from layoutalg.backend.running import run_compiled  # noqa: PLC0415 - loads NumPy
+
+        compiled = self.op if op is None else op.op if isinstance(op, Plan) else op
+        if compiled is None:
+            raise BAD_ARGUMENT.error("this kernel does not say which tiles it takes; pass what was compiled as op=")
+        return run_compiled(self, compiled, {} if inputs is None else inputs, devices)
 
     def assemble(self) -> Assembled:
         """Runs ptxas, for the cubin and the counts of registers and spills."""

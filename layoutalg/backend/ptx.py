@@ -8,10 +8,13 @@ from typing import NamedTuple, TypeAlias
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import THREADS
 from layoutalg.ir import instructions as ops
-from layoutalg.ir.index import Binary, Index, Lookup, Variable
+from layoutalg.ir.index import Binary, Index, Lookup, Variable, binary
 from layoutalg.ir.program import Buffer
 
 _IMMEDIATE_LIMIT = 1 << 31
+_DESCRIPTOR_UNIT = 16  # bytes
+_EVEN_RANK = "mov.u32 t, %cluster_ctarank; and.b32 t, t, 14;"
+_PAIR_MASK = f".reg .b32 t; .reg .b16 pair; {_EVEN_RANK} shl.b32 t, 3, t; cvt.u16.u32 pair, t;"
 
 
 class Pointer(NamedTuple):
@@ -31,14 +34,15 @@ class Pointer(NamedTuple):
         return self.space in ("global", "multimem")
 
 
-Operand: TypeAlias = ops.Register | Variable | Binary | Lookup | Pointer | ops.SharedMatrix
+Operand: TypeAlias = ops.Register | Variable | Binary | Lookup | Pointer | ops.SharedMatrix | ops.TensorBox
 
 
 class InlinePtx(NamedTuple):
     """In `text`, `$0`, `$1`, ... stand for the `results` and then the `operands`.
 
-    An integer operand is a register; constants are in the text. A `SharedMatrix` is a 64-bit descriptor. A `pure`
-    instruction depends only on its operands, so it may be moved or dropped.
+    An integer operand is a register; constants are in the text. A `SharedMatrix` is a 64-bit descriptor, and a
+    `TensorBox` is the 64-bit generic address of its map. A `pure` instruction depends only on its operands, so it may
+    be moved or dropped.
     """
 
     text: str
@@ -64,6 +68,18 @@ def pointer_to(address: ops.Address, buffers: Mapping[str, Buffer]) -> tuple[Poi
     return Pointer(space, name, offset), 0
 
 
+def descriptor_of(matrix: ops.SharedMatrix, buffers: Mapping[str, Buffer]) -> tuple[Pointer, int, int]:
+    """A descriptor as a pointer that its neighbours share, and constants for its low and high words.
+
+    The low word is `((base & 0x3FFFF) + pointer.offset >> 4) + low`, with a shift that keeps the sign. No carry leaves
+    the address field, since shared memory is smaller than it can count.
+    """
+    pointer, immediate = pointer_to(matrix.address, buffers)
+    units, rest = divmod(immediate, _DESCRIPTOR_UNIT)
+    high, low = divmod(matrix.fields, 1 << 32)
+    return pointer._replace(offset=binary("+", pointer.offset, rest)), low + units, high
+
+
 def inline_ptx(instruction: ops.Instruction, buffers: Mapping[str, Buffer], *, threads: int = THREADS) -> InlinePtx:
     """The PTX of `instruction`, without its `when`. `buffers` are the program's, by name, and so is `threads`.
 
@@ -77,11 +93,12 @@ operands=(3, Variable(name='thread')), pure=False)
     results = ops.results_of(instruction)
     writer = _Writer(buffers, 1 if isinstance(instruction, ops.TmemLocate) else len(results))
     pure = writer.arithmetic(instruction)
-    text = pure or writer.access(instruction) or writer.tensor(instruction) or writer.control(instruction, threads)
+    text = pure or writer.access(instruction) or writer.tensor(instruction)
+    text = text or writer.bulk(instruction) or writer.control(instruction, threads)
     if text is None:
         raise BAD_ARGUMENT.error(f"{instruction!r} is not an instruction of a plan")
-    if writer.address_setup:
-        text = _block(*writer.address_setup, text)
+    if writer.setup:
+        text = _block(*writer.setup, text)
     return InlinePtx(text, results, tuple(writer.operands), pure is not None)
 
 
@@ -104,7 +121,7 @@ class _Writer:
         self.buffers = buffers
         self.results = [f"${number}" for number in range(results)]
         self.operands: list[Operand] = []
-        self.address_setup: list[str] = []  # statements that must come before the instruction
+        self.setup: list[str] = []  # statements that must come before the instruction
 
     def operand(self, operand: Operand) -> str:
         self.operands.append(operand)
@@ -124,14 +141,14 @@ class _Writer:
 
     def after_jumps(self, pointer: str, jumps: Iterable[ops.Jump]) -> str:
         """The jumps are summed before the pointer is added, so that ptxas can share that sum between accesses."""
-        self.address_setup += [".reg .b64 far, count;", "mov.b64 far, 0;"]
+        self.setup += [".reg .b64 far, count;", "mov.b64 far, 0;"]
         for jump in jumps:
             widen = "mov.b64" if isinstance(jump.count, int) else "cvt.u64.u32"
-            self.address_setup += [
+            self.setup += [
                 f"{widen} count, {self.index(jump.count)};",
                 f"mad.lo.u64 far, count, {jump.stride}, far;",
             ]
-        self.address_setup.append(f"add.u64 far, far, {pointer};")
+        self.setup.append(f"add.u64 far, far, {pointer};")
         return "far"
 
     def vector(self, registers: Iterable[ops.Register]) -> str:
@@ -227,7 +244,54 @@ class _Writer:
             operands.append(self.at(mma.metadata))
         operands.append(f"{mma.descriptor:#010x}")
         operands += [self.at(scale) for scale in (mma.a_scale, mma.b_scale) if scale]
+        if isinstance(mma.accumulate, Variable):
+            self.setup += [".reg .pred adds;", f"setp.ne.b32 adds, {self.operand(mma.accumulate)}, 0;"]
+            return f"{opcode} {', '.join(operands)}, adds;"
         return f"{opcode} {', '.join(operands)}, {int(mma.accumulate)};"
+
+    def bulk(self, instruction: ops.Instruction) -> str | None:
+        match instruction:
+            case ops.TensorLoad() | ops.BulkLoad():
+                return self.bulk_load(instruction)
+            case ops.TensorStore(box, address, reduce):
+                how = f"{len(box.coordinates)}d.global.shared::cta{f'.{reduce}' if reduce else ''}.tile.bulk_group"
+                return f"{instruction.opcode}.{how} {self.box(box)}, {self.at(address)};"
+            case ops.BulkStore(destination, address, size, reduce, dtype):
+                opcode = f"{instruction.opcode}.global.shared::cta.bulk_group"
+                if reduce:
+                    opcode += f".{reduce}{'.noftz' * (reduce == 'add' and dtype in ('f16', 'bf16'))}.{dtype}"
+                return f"{opcode} {self.at(destination)}, {self.at(address)}, {size};"
+            case ops.MbarrierExpect(address, size):
+                return f"mbarrier.arrive.expect_tx.shared.b64 _, {self.at(address)}, {size};"
+            case ops.BulkCommit():
+                return "cp.async.bulk.commit_group;"
+            case ops.BulkWait(pending, read):
+                return f"cp.async.bulk.wait_group{'.read' * read} {pending};"
+        return None
+
+    def box(self, box: ops.TensorBox) -> str:
+        return f"[{self.operand(box)}, {_vector(map(self.index, box.coordinates))}]"
+
+    def bulk_load(self, load: ops.TensorLoad | ops.BulkLoad) -> str:
+        leader = isinstance(load, ops.TensorLoad) and load.leader
+        spaces = f"shared::{'cluster' if load.multicast or leader else 'cta'}.global"
+        operands = [self.at(load.address)]
+        if isinstance(load, ops.TensorLoad):
+            opcode = f"cp.async.bulk.tensor.{len(load.source.coordinates)}d.{spaces}.tile"
+            operands.append(self.box(load.source))
+        else:
+            opcode = f"cp.async.bulk.{spaces}"
+            operands += [self.at(load.source), str(load.size)]
+        opcode += ".mbarrier::complete_tx::bytes"
+        if leader:
+            own = self.operand(Pointer("shared", load.barrier.buffer, load.barrier.offset))
+            self.setup += [".reg .b32 t;", _EVEN_RANK, f"mapa.shared::cluster.u32 t, {own}, t;"]
+            return f"{opcode}.cta_group::2 {', '.join(operands)}, [t];"
+        operands.append(self.at(load.barrier))
+        if load.multicast:
+            self.setup.append(_PAIR_MASK)
+            return f"{opcode}.multicast::cluster {', '.join(operands)}, pair;"
+        return f"{opcode} {', '.join(operands)};"
 
     def control(self, instruction: ops.Instruction, threads: int) -> str | None:
         match instruction:
@@ -244,8 +308,8 @@ class _Writer:
                 return f"tcgen05.wait::{access}.sync.aligned;"
             case ops.TmemFence(side):
                 return f"tcgen05.fence::{side};"
-            case ops.ProxyFence():
-                return "fence.proxy.async.shared::cta;"
+            case ops.ProxyFence(all_spaces=all_spaces):
+                return "fence.proxy.async;" if all_spaces else "fence.proxy.async.shared::cta;"
             case ops.Barrier("warpgroup"):
                 return f"bar.sync {self.operand(Variable('$barrier'))}, {threads};"
             case ops.Barrier("cluster"):
@@ -256,8 +320,7 @@ class _Writer:
                 return f"tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 {self.at(address)};"
             case ops.Commit(address, 2):
                 opcode = "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64"
-                pair = "mov.u32 t, %cluster_ctarank; and.b32 t, t, 14; shl.b32 t, 3, t; cvt.u16.u32 pair, t;"
-                return _block(".reg .b32 t; .reg .b16 pair;", pair, f"{opcode} {self.at(address)}, pair;")
+                return _block(_PAIR_MASK, f"{opcode} {self.at(address)}, pair;")
             case ops.MbarrierWait(address, parity):
                 attempt = f"mbarrier.try_wait.parity.shared.b64 done, {self.at(address)}, {parity};"
                 return _block(".reg .pred done;", "WAIT:", attempt, "@!done bra WAIT;")

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -15,7 +15,7 @@ import jax.experimental.mosaic.gpu as mgpu
 from jax._src import hardware_utils
 from jax._src.interpreters import mlir
 from jax._src.lib import mosaic_gpu_dialect
-from jax.experimental.mosaic.gpu import tcgen05, utils
+from jax.experimental.mosaic.gpu import launch_context, tcgen05, utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, func, gpu, llvm, memref, nvvm, scf, vector
 
@@ -25,6 +25,8 @@ Value: TypeAlias = Any  # an MLIR value
 
 # From 0.11 on, the compiler cannot read back the NVVM ops for an MMA, ld.red, a decompressing copy or movmatrix.
 READS_ALL_NVVM: bool = jax.__version_info__ < (0, 11)
+# The flags that end an MMA's intrinsic: one for A's collector buffer, and in later versions one for B's.
+MMA_COLLECTORS: int = 1 if jax.__version_info__ < (0, 11, 2) else 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +98,36 @@ def enclosing_module() -> Any:
     while operation.name != "builtin.module":
         operation = operation.parent
     return operation
+
+
+def is_kernel_argument(maker: Any) -> bool:
+    """Whether this operation makes, on the host, the memref of one of the kernel's arguments."""
+    return launch_context.ORIGINAL_KERNEL_ARG_ATTR in maker.attributes
+
+
+def _launch_context() -> Any:
+    """The context of the kernel that is being traced. JAX keeps it only in the frames that call the kernel's body."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals is vars(mgpu.core):
+            for value in frame.f_locals.values():
+                if isinstance(value, launch_context.LaunchContext):
+                    return value
+    raise RuntimeError("no Mosaic GPU kernel is being traced")
+
+
+def tensor_map(key: Hashable, encode: Callable[[Value], None], *, prefetch: bool) -> Value:
+    """A pointer to a tensor map among the kernel's own. For each new `key`, `encode` emits the host's code."""
+    context = _launch_context()
+    if key not in context.tma_descriptors:
+        can_prefetch = "prefetch" in inspect.signature(context._alloc_scratch).parameters
+        context.tma_descriptors[key] = context._alloc_scratch(
+            launch_context.TMA_DESCRIPTOR_BYTES,
+            launch_context.TMA_DESCRIPTOR_ALIGNMENT,
+            encode,
+            **({"prefetch": prefetch} if can_prefetch else {}),
+        )
+    return context.tma_descriptors[key]
 
 
 def convergent_asm(*arguments: Any, **options: Any) -> Value:

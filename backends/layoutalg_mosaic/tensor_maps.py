@@ -1,0 +1,63 @@
+"""A program's tensor maps, made as Mosaic GPU makes its own: on the host at each launch, and passed by value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+from layoutalg.backend import OPERAND_MISMATCH
+from layoutalg.hardware import TensorMap
+from layoutalg.ir import Program
+from layoutalg_mosaic import _jax
+from layoutalg_mosaic._jax import Value, func, llvm, utils
+from layoutalg_mosaic.analysis import allocation_of, maker_of, place_of
+from layoutalg_mosaic.operands import constant, integer
+
+# What `mosaic_gpu_init_tma_desc` takes, in jaxlib's runtime.cc: for each of the driver's types, its code and its bytes.
+_TYPES = {0: (1, 1), 1: (2, 2), 2: (3, 4), 3: (9, 4), 4: (4, 8), 5: (10, 8), 6: (5, 2), 7: (6, 4), 9: (7, 2)}
+_NO_SWIZZLE = 16
+
+
+def tensor_maps_of(program: Program, refs: Mapping[str, Value]) -> list[Value]:
+    """The generic address of each of the program's maps. `refs` has the memref of each global buffer."""
+    addresses = []
+    for binding in program.tensor_maps:
+        argument, offset = _kernel_argument(binding.buffer, refs[binding.buffer])
+        encode = partial(_encode, binding.map, argument, offset)
+        key = (argument, offset, binding.map, len(addresses))  # a Kernel's maps keep their numbers, even equal ones
+        # A prefetch brings collective instructions with it, and a whole kernel has only those of its plan.
+        pointer = _jax.tensor_map(key, encode, prefetch=not program.standalone)
+        addresses.append(llvm.ptrtoint(integer(64), pointer))
+    return addresses
+
+
+def _kernel_argument(name: str, ref: Value) -> tuple[Value, int]:
+    """The argument of the kernel that `ref` is a part of, and the byte at which it starts there."""
+    offset = 0
+    while (place := place_of(ref)) is not None and not place.step:
+        whole, offset = allocation_of(ref), offset + place.offset
+        if (maker := maker_of(whole)) is not None:
+            if _jax.is_kernel_argument(maker):
+                return whole, offset
+            break
+        if not (around := whole.owner.owner.operation).name.startswith("mosaic_gpu."):
+            break
+        ref = around.operands[whole.arg_number]  # Pallas passes refs into its regions
+        offset -= place_of(whole).offset  # type: ignore[union-attr]
+    raise OPERAND_MISMATCH.error(
+        f"the host makes the tensor map of {name!r}, so its ref must be an argument of the kernel or a fixed part of "
+        "one; pass a `view` of the whole ref, and slice that"
+    )
+
+
+def _encode(wanted: TensorMap, argument: Value, offset: int, destination: Value) -> None:
+    """The host's call. It takes the dimensions outermost first, and strides in elements."""
+    code, element_bytes = _TYPES[wanted.enums["tensorDataType"]]
+    strides = (1, *(stride // element_bytes for stride in wanted.strides))
+    dims, steps, box = (
+        utils.pack_array([constant(value, 64) for value in reversed(values)])
+        for values in (wanted.dims, strides, wanted.box)
+    )
+    start = utils.getelementptr(utils.memref_ptr(argument), [constant(offset + wanted.address, 64)], integer(8))
+    kind, rank, swizzle = (constant(value, 64) for value in (code, wanted.rank, wanted.swizzle or _NO_SWIZZLE))
+    func.call([], "mosaic_gpu_init_tma_desc", [destination, start, kind, rank, dims, steps, swizzle, box])
