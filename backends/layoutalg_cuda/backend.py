@@ -31,7 +31,12 @@ class CudaBackend:
 
     name = "cuda"
     capabilities = Capabilities(
-        targets=TARGETS, far_addresses=True, warps=(1, 2, 4, 8, 16, 32), tma=True, all_tensor_maps=True, run_time_accumulate=True
+        targets=TARGETS,
+        far_addresses=True,
+        warps=(1, 2, 4, 8, 16, 32),
+        tma=True,
+        all_tensor_maps=True,
+        run_time_accumulate=True,
     )
 
     def source(

@@ -139,7 +139,9 @@ class _Function:
         return [f"({WIDE})&maps.map[{number}]" for number in range(len(self.program.tensor_maps))]
 
     def _variable(self, name: str) -> str:
-        if any(isinstance(one, ir.TmemMma) and one.accumulate == ir.Variable(name) for one in self.program.instructions):
+        if any(
+            isinstance(one, ir.TmemMma) and one.accumulate == ir.Variable(name) for one in self.program.instructions
+        ):
             suffix, note = "flag", "1 to add to the accumulator, and 0 to replace it"
         else:
             suffix, note = "start", "where the dynamic slice starts, in elements"

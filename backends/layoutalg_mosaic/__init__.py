@@ -4,7 +4,7 @@ For Pallas kernels, import `layoutalg_mosaic.pallas`.
 """
 
 from layoutalg_mosaic.compiler import compile_ptx, jit_ptx
-from layoutalg_mosaic.embedding import copy, emit, load, mma, store, to_layout
+from layoutalg_mosaic.embedding import commit, copy, emit, load, mma, store, to_layout
 from layoutalg_mosaic.jit import jax_function
 from layoutalg_mosaic.kernels import MosaicBackend
 from layoutalg_mosaic.simulation import Simulation, simulated
@@ -14,6 +14,7 @@ __all__ = [
     "MosaicBackend",
     "Simulation",
     "View",
+    "commit",
     "compile_ptx",
     "copy",
     "dynamic_slice",

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from layoutalg import ir as plan
-from layoutalg_mosaic._jax import MMA_COLLECTORS, READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, tmem_word_is_scalar, vector
+from layoutalg_mosaic._jax import (
+    MMA_COLLECTORS,
+    READS_ALL_NVVM,
+    Value,
+    arith,
+    ir,
+    llvm,
+    nvvm,
+    tmem_word_is_scalar,
+    vector,
+)
 from layoutalg_mosaic.operands import Operands, constant, integer, intrinsic
 
 _SOURCE_FORMATS = {

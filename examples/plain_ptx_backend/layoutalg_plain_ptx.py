@@ -33,7 +33,7 @@ class PlainPtxBackend:
     def compile(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> Compiled:
         program = program_for(self, what, standalone=True, target=target, scratch_bytes=scratch_bytes)
         ptx = Writer(program).module()
-        return Compiled(ptx, program.params, ptx, program.shared_bytes, program.cta_group)
+        return Compiled.of(what, program, ptx, source=ptx)
 
 
 class Writer:

@@ -6,10 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from layoutalg import sim
 from layoutalg.backend import Backend, Capabilities, Compiled, get_backend, nvidia_tool
+from layoutalg.backend.running import launch
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import choose, flag
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -19,8 +17,6 @@ from layoutalg.ir.plan import Plan
 from layoutalg.planning import check, plan
 from layoutalg.testing.conformance_cases import CASES, Case
 from layoutalg.testing.conformance_kernels import (
-    Array,
-    Data,
     data_for,
     differences,
     global_tiles,
@@ -214,7 +210,7 @@ def _faults(
             stage = "assembling the PTX"
             built.assemble()
         stage = "running the PTX"
-        after = _launch(built, made.op, data)
+        after = launch(built, global_tiles(made.op), data.buffers, data.starts)
     except Exception as error:  # someone else's backend can raise anything, and the other cases must still run
         return [*faults, f"{stage} raised {type(error).__name__}: {error}"], ptx
     return [*faults, *differences(made.op, data, after)], ptx
@@ -239,19 +235,11 @@ def _interface_faults(built: Any, made: Plan) -> Iterator[str]:
     program, named = made.program, re.search(r"(?m)^\s*\.target\s+(\w+)", built.ptx)
     if tuple(built.params) != program.params:
         yield f"params is {built.params}, and should be {program.params}"
+    if built.tensor_maps != program.tensor_maps:
+        yield f"tensor_maps is {built.tensor_maps}, and should be {program.tensor_maps}"
     if built.ctas != program.cta_group:
         yield f"ctas is {built.ctas}, and should be {program.cta_group}"
     if built.shared_bytes < program.shared_bytes and re.search(r"\.extern\s+\.shared", built.ptx):
         yield f"shared_bytes is {built.shared_bytes}, and the kernel needs {program.shared_bytes}"
     if named is None or named[1] != program.target:
         yield f"the PTX is for {named[1] if named else 'no target'}, and should be for {program.target}"
-
-
-def _launch(built: Compiled, kernel: Kernel, data: Data) -> dict[str, Array]:
-    """Each global tile's bytes after the kernel, as [device, byte]."""
-    tiles, blocks = global_tiles(kernel), (built.ctas, 1, 1)
-    given = data.buffers | {name: np.array([start], np.int32) for name, start in data.starts.items()}
-    multimem = {name for name, tile in tiles.items() if tile.multimem}
-    arrays = [sim.Multimem(given[name]) if name in multimem else given[name] for name in built.params]
-    results = sim.run_ptx(built.ptx, arrays, threads=built.threads, grid=blocks, cluster=blocks)
-    return dict(zip(built.params, results, strict=True))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,14 @@ from layoutalg.diagnostics.arguments import integer, suggestion
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, raw_dtype, to_raw
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Copy, ReduceLoad
+from layoutalg.ir.operations import Copy, Operation, ReduceLoad
 from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.history import untouched
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.plan.run import PagedRun
-from layoutalg.tiles import DynamicSlice, GmemTile, Tile
+from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import is_whole, may_overlap
-from layoutalg.verify.interface import parents_of, variables_of
+from layoutalg.verify.interface import parents_of
 from layoutalg.verify.places import at_starts
 from layoutalg.verify.probes import DEVICES, Places, Probes, cut, select
 
@@ -35,14 +35,10 @@ def run_plan(
     hazards: bool = True,
 ) -> dict[str, Array]:
     """`simulate`, for a plan. `schedule` and `hazards` are `ProgramRun`'s."""
-    parents, variables, standalone = parents_of(plan), variables_of(plan), plan.program.standalone
+    parents, standalone = parents_of(plan), plan.program.standalone
     # A kernel shows only its global tiles, and a bare operation shows all.
     visible = {name: tile for name, tile in parents.items() if isinstance(tile, GmemTile) or not standalone}
-    _check_names(plan, inputs, visible, variables)
-    starts = {name: integer(inputs[name], f"the start {name!r}") for name in variables}
-    for name, start in starts.items():
-        if start not in variables[name].starts:
-            raise BAD_ARGUMENT.error(f"{name}={start} breaks the promise that it is in {variables[name].starts}")
+    starts = checked_variables(plan.operations, inputs, visible)
     views = [_simulated(at_starts(tile, starts)) for op in plan.operations for tile in op.tiles.values()]
     places = Places(views)
     run = PagedRun(places.pages, plan.program, starts, devices=devices, schedule=schedule, hazards=hazards)
@@ -52,7 +48,7 @@ def run_plan(
     used: dict[str, set[Tile]] = {name: set() for name in parents}
     for view in views:
         used[name_of(view)].add(view)
-    given = {name: _given(tile, inputs.get(name), devices) for name, tile in visible.items()}
+    given = {name: raw_input(tile, inputs.get(name), devices) for name, tile in visible.items()}
     for name, tile in visible.items():
         if tile.memory != "registers" or name in probes.registers:
             for view in used[name]:
@@ -85,7 +81,21 @@ def _simulated(tile: Tile) -> Tile:
     return tile if isinstance(tile, GmemTile) and not (may_overlap(tile) or is_whole(tile)) else tile.parent
 
 
-def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: dict[str, DynamicSlice]) -> None:
+def checked_variables(ops: Sequence[Operation], inputs: Any, visible: Mapping[str, Tile]) -> dict[str, int]:
+    """The run-time values among `inputs`, once it is seen that `inputs` has all that `ops` read and nothing else."""
+    spans = (span for op in ops for tile in op.tiles.values() for span in tile.spans)
+    ranges = {span.dynamic.name: span.dynamic.starts for span in spans if span.dynamic}
+    _check_names(ops, inputs, visible, ranges)
+    values = {name: integer(inputs[name], f"the start {name!r}") for name in ranges}
+    for name, value in values.items():
+        if value not in ranges[name]:
+            raise BAD_ARGUMENT.error(f"{name}={value} breaks the promise that it is in {ranges[name]}")
+    return values
+
+
+def _check_names(
+    ops: Sequence[Operation], inputs: Any, visible: Mapping[str, Tile], variables: Mapping[str, range]
+) -> None:
     if not isinstance(inputs, Mapping):
         raise BAD_ARGUMENT.error(f"the inputs must be a dict of arrays by tile name, not {type(inputs).__name__}")
     accepted = [*(name for name, tile in visible.items() if tile.storage.value is None), *variables]
@@ -94,7 +104,7 @@ def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: d
         raise BAD_ARGUMENT.error(f"there is no input {name!r}{hint} The inputs are {', '.join(accepted)}")
     written: set[str | None] = set()
     missing = [name for name in variables if name not in inputs]
-    for op in plan.operations:
+    for op in ops:
         reduced = op.writes if isinstance(op, Copy | ReduceLoad) and op.reduce else ()  # may start from zeros
         unset = [name_of(tile) for tile in op.reads if tile.name not in written and tile not in reduced]
         missing += [name for name in unset if name in accepted and name not in inputs]
@@ -103,7 +113,7 @@ def _check_names(plan: Plan, inputs: Any, visible: dict[str, Tile], variables: d
         raise BAD_ARGUMENT.error(f'"{missing[0]}" is read, but the inputs have no value for it')
 
 
-def _given(tile: Tile, array: ArrayLike | None, devices: int) -> Array:
+def raw_input(tile: Tile, array: ArrayLike | None, devices: int) -> Array:
     """The input's raw values, with a first axis of devices. Nothing is copied if it has the tile's type."""
     element, multimem = tile.storage.element, tile.memory == "multimem"
     raw = np.zeros((), raw_dtype(element)) if array is None else to_raw(array, element, f'"{tile.name}"')
