@@ -79,8 +79,8 @@ class Body:
         if "elected" not in self._helpers:
             self._helpers.add("elected")
             elect = f"elect.sync _|p, {(1 << self.electors) - 1:#x};"
-            asm = f'asm volatile("{{ .reg .pred p; {elect} selp.u32 %0, 1, 0, p; }}" : "=r"(won));'
-            self.lines += ["const auto elected = [] {", "  unsigned won;", f"  {asm}", "  return won != 0;", "};"]
+            asm = f'asm volatile("{{ .reg .pred p; {elect} @p mov.b32 %0, 1; }}" : "+r"(won));'
+            self.lines += ["const auto elected = [] {", "  unsigned won = 0;", f"  {asm}", "  return won != 0;", "};"]
         is_elector = f"{self._variable('thread')} < {self.electors}u"
         return " && ".join([is_elector, *([] if when == 1 else [self._index(when)]), "elected()"])
 

@@ -2,8 +2,8 @@
 
 A warp cannot tell at run time whether the other warps of its warpgroup make the same call, so this is worked out from
 the IR. Each enclosing condition is evaluated for every thread of the block. Under `warp_idx() == 1`, say, the callers
-are threads 32 to 63, and one of them issues an MMA. Only integer arithmetic on the thread's index is followed; any other
-value, such as one loaded from memory, is taken to be the same in all threads.
+are threads 32 to 63, and one of them issues an MMA. Only integer arithmetic on the thread's index is followed;
+any other value, such as one loaded from memory, is taken to be the same in all threads.
 """
 
 from __future__ import annotations

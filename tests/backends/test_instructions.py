@@ -77,6 +77,9 @@ def tensor(new, group):
         yield ir.TmemLoad(registers, tmem(0), shape, num, packed, half, when=ir.Binary("<", THREAD, 64))
         yield ir.TmemStore(registers, tmem(8), shape, num, packed, half)
     yield ir.TmemLoadReduce(new(2), *new(1), tmem(0), "32x32b", 2, "max", "f32")
+    yield ir.TmemLoadReduce(new(2), *new(1), tmem(0), "32x32b", 2, "max", "u32")
+    yield ir.TmemLoadReduce(new(4), *new(1), tmem(0), "16x32bx2", 4, "min", "f32", 4, absolute=True)
+    yield ir.TmemLoadReduce(new(2), *new(1), tmem(0), "32x32b", 2, "min", "f32", propagate_nan=True)
     yield ir.TmemLoadReduce(new(2), *new(1), tmem(0), "16x32bx2", 2, "min", "s32", 2)
     yield from (ir.TmemWait("ld"), ir.TmemWait("st"), ir.ProxyFence())
     yield from (ir.TmemFence("before_thread_sync"), ir.TmemFence("after_thread_sync"))
@@ -122,17 +125,18 @@ def test_one_instruction_becomes_one(backend, group):
     assert built.assemble().registers > 0
 
 
-def test_tcgen05_instructions_are_nvvm_ops_but_for_those_that_cannot_be():
+def test_tcgen05_instructions_are_nvvm_ops_or_intrinsics_but_for_those_that_cannot_be():
     source = la.get_backend("mosaic").source(program_of(lambda new: tensor(new, 1)))
-    ops = set(re.findall(r"nvvm\.tcgen05\.([\w.]+)", source))
+    ops = set(re.findall(r"(?<!llvm\.)nvvm\.tcgen05\.([\w.]+)", source))
+    intrinsics = set(re.findall(r"llvm\.nvvm\.tcgen05\.(ld\.red|\w+)", source))
     inline = set(re.findall(r'inline_asm.*"tcgen05\.(ld\.red.*s32|ld\.red|cp(?=.*b8x16)|mma|\w+)', source))
     always = {"alloc", "relinquish_alloc_permit", "dealloc", "ld", "st", "cp", "commit", "wait", "fence"}
     signed = "ld.red.sync.aligned.16x32bx2.x2.min.s32"
     if _jax.READS_ALL_NVVM:
         assert ops == always | {"ld.red", "mma", "mma.sp", "mma.block_scale", "mma.sp.block_scale"}
-        assert inline == {signed}
     else:
-        assert (ops, inline) == (always, {signed, "ld.red", "cp", "mma"})
+        assert (ops, intrinsics) == (always, {"ld.red", "cp", "mma"})
+    assert inline == {signed}
 
 
 @pytest.mark.skipif(_jax.READS_ALL_NVVM, reason="this JAX compiles every NVVM op that is used")
