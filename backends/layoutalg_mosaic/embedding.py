@@ -15,7 +15,7 @@ from typing import Any
 import layoutalg as la
 from layoutalg.backend import BACKEND_UNSUPPORTED, BAD_ARGUMENT, integer
 from layoutalg.hardware import target_of
-from layoutalg_mosaic._jax import Value, ir, mgpu, scf
+from layoutalg_mosaic._jax import Value, ir, mgpu
 from layoutalg_mosaic.agreement import local_shape
 from layoutalg_mosaic.analysis import SHARED_START
 from layoutalg_mosaic.binding import current_target, run_commit, run_plan, scratch_budget
@@ -123,14 +123,10 @@ def mma(
     given = {"a": a, "b": b, "metadata": metadata, "a_scale": a_scale, "b_scale": b_scale}
     views = {role: view(ref) for role, ref in given.items() if ref is not None}
     views["d"] = d if isinstance(d, View) else view(d, is_signed=True)  # an integer accumulator is always s32
-    if not (isinstance(accumulate, ir.Value) and accumulate.type == ir.IntegerType.get_signless(1)):
-        _run(la.Mma, views, None, barrier, accumulate=accumulate, **options)
-        return
-    branch = scf.IfOp(accumulate, has_else=True)
-    for block, adds in ((branch.then_block, True), (branch.else_block, False)):
-        with ir.InsertionPoint(block):
-            _run(la.Mma, views, None, barrier, accumulate=adds, **options)
-            scf.yield_([])
+    flags = {}
+    if isinstance(accumulate, ir.Value) and accumulate.type == ir.IntegerType.get_signless(1):
+        flags, accumulate = {"accumulate": accumulate}, la.ir.Variable("accumulate")
+    _run(la.Mma, views, None, barrier, flags, accumulate=accumulate, **options)
 
 
 @blaming()
@@ -153,7 +149,7 @@ def emit(
     """Emits the plan of one operation, or plans it first. Returns the fragments that it writes, by name.
 
     Operands go by their tiles' names, or their arguments' (`src`, `dst`, `d`, `a`, ...) where they have none: a
-    `FragmentedArray`, a memref, a `MultimemRef`, a `TMEMRef` or TMEM address, and an integer for each `DynamicSlice`.
+    `FragmentedArray`, a memref, a `MultimemRef`, a `TMEMRef` or TMEM address, and an integer for each run-time value.
     The tiles say how memory is laid out, so a contiguous ref need only be large and aligned enough.
     Given a `barrier`, a plan that was made without `barrier=True` is made again with it.
     """
@@ -205,11 +201,16 @@ def _clear_of(tile: la.Tile, others: Iterable[la.Tile]) -> la.Tile:
 
 
 def _run(
-    kind: Any, views: dict[str, View], scratch: Any, barrier: Any = None, **options: Any
+    kind: Any,
+    views: dict[str, View],
+    scratch: Any,
+    barrier: Any = None,
+    flags: Mapping[str, Value] | None = None,
+    **options: Any,
 ) -> dict[str, list[Value]]:
     """Plans `kind` on the views, and emits it. Views of one object are one buffer, so that overlaps are seen."""
     tiles: dict[str, la.Tile] = {}
-    operands: dict[str, Any] = {}
+    operands: dict[str, Any] = dict(flags or {})
     names: dict[tuple[int, la.Tile], str] = {}
     for role, one in views.items():
         name = names.setdefault((id(one.source), one.tile.parent), role)

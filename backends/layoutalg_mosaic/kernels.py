@@ -27,7 +27,13 @@ class MosaicBackend:
     """Translates plans to MLIR in the NVVM dialect, and compiles them with the Mosaic GPU compiler."""
 
     name = "mosaic"
-    capabilities = Capabilities(targets=TARGETS, far_addresses=True, tma=True, run_time_accumulate=True, tma=True, run_time_accumulate=True, reserved_shared_bytes=_STATIC_SHARED_BYTES)
+    capabilities = Capabilities(
+        targets=TARGETS,
+        far_addresses=True,
+        tma=True,
+        run_time_accumulate=True,
+        reserved_shared_bytes=_STATIC_SHARED_BYTES,
+    )
     simulated = staticmethod(simulated)  # for `layoutalg run` and the pytest option, which may not import a backend
 
     def source(self, what: Any, *, target: str | None = None, scratch_bytes: int | None = None) -> str:

@@ -29,7 +29,7 @@ from layoutalg.ir.effects import (
     ThreadBytes,
     TmemCells,
 )
-from layoutalg.ir.index import Index
+from layoutalg.ir.index import Index, Variable
 from layoutalg.ir.operations import KINDS
 
 
@@ -370,7 +370,7 @@ class TmemMma(Instruction):
     a: Address | SharedMatrix
     b: SharedMatrix
     descriptor: Word
-    accumulate: bool
+    accumulate: bool | Variable
     metadata: Address | None = None
     a_scale: Address | None = None
     b_scale: Address | None = None

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import attrs
 
 from layoutalg.diagnostics.arguments import choose, flag, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.ir.index import CTA, THREAD, Variable
 from layoutalg.ir.naming import fresh_name, with_names
 from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import is_whole
-from layoutalg.tiles.views import subscript
+from layoutalg.tiles.views import buffer_name, subscript
 
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 KINDS = ("f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4")
@@ -26,6 +27,14 @@ def _one_of(names: tuple[str, ...], what: str, aliases: Mapping[str, str] | None
 
 def _flag(what: str) -> dict[str, Any]:
     return {"converter": lambda value: value if value is True or value is False else flag(value, what)}
+
+
+def _accumulate(value: Any) -> bool | Variable:
+    if not isinstance(value, Variable):
+        return flag(value, "accumulate")
+    if value in (THREAD, CTA) or buffer_name(value.name) is None:
+        raise BAD_ARGUMENT.error(f"accumulate needs a name other than {value.name!r}")
+    return value
 
 
 def _extremum(name: str) -> str:
@@ -109,6 +118,11 @@ class Operation:
     def writes(self) -> tuple[Tile, ...]:
         return tuple(getattr(self, role) for role in self._written())
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The names of its choices that are left to run time."""
+        return ()
+
     def _written(self) -> tuple[str, ...]:
         return ("dst",)
 
@@ -184,6 +198,7 @@ class Mma(Operation):
 
     With `metadata`, `a` is sparse and stored as (M, K/2). A K-major `b` is the `.T` of an (N, K) tile. The scales are
     (M, K/block) and (N, K/block). With `cta_group=2`, shapes are the pair's. `kind` is inferred from the types.
+    `accumulate=Variable(name)` leaves that choice to run time: `name` is then an input, and is 0 or 1.
     """
 
     ROLES = ("d", "a", "b", "metadata", "a_scale", "b_scale")
@@ -192,7 +207,7 @@ class Mma(Operation):
     d: Tile
     a: Tile
     b: Tile
-    accumulate: bool = attrs.field(default=True, **_flag("accumulate"))
+    accumulate: bool | Variable = attrs.field(default=True, converter=_accumulate)
     metadata: Tile | None = None
     a_scale: Tile | None = None
     b_scale: Tile | None = None
@@ -202,11 +217,26 @@ class Mma(Operation):
     negate_b: bool = attrs.field(default=False, kw_only=True, **_flag("negate_b"))
     saturate: bool = attrs.field(default=False, kw_only=True, **_flag("saturate"))
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (self.accumulate.name,) if isinstance(self.accumulate, Variable) else ()
+
     def _written(self) -> tuple[str, ...]:
         return ("d",)
 
     def _accumulates(self) -> bool:
-        return self.accumulate
+        return self.accumulate is not False
+
+
+def flags_of(ops: Iterable[Operation]) -> list[str]:
+    return list(dict.fromkeys(name for op in ops for name in op.flags))
+
+
+def run_time_values(ops: Sequence[Operation]) -> dict[str, range]:
+    """What each of a program's variables can be, in their order: the starts of slices, and then the flags."""
+    spans = (span for op in ops for tile in op.tiles.values() for span in tile.spans)
+    starts = {span.dynamic.name: span.dynamic.starts for span in spans if span.dynamic}
+    return starts | dict.fromkeys(flags_of(ops), range(2))
 
 
 def _operations(given: Iterable[Operation]) -> tuple[Operation, ...]:

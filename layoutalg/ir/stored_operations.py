@@ -13,6 +13,7 @@ from layoutalg.algebra.layout import Layout
 from layoutalg.diagnostics import LayoutError, Problem, Report
 from layoutalg.hardware.bits import from_raw
 from layoutalg.hardware.dtypes import dtype_of
+from layoutalg.ir.index import Variable
 from layoutalg.ir.operations import Copy, Mma, Operation, ReduceLoad
 from layoutalg.ir.typed_json import check_keys, one_of, refusal, typed
 from layoutalg.tiles import DynamicSlice, Fragment, GmemTile, SmemTile, Splat, Tile, TmemTile
@@ -111,6 +112,8 @@ def _operation(arguments: dict[str, Any], tiles: dict[str, Tile], where: str) ->
     for role in kind.ROLES:
         if arguments.get(role) is not None:
             arguments[role] = _view(typed(_StoredView, arguments[role], f"{where}.{role}"), tiles, f"{where}.{role}")
+    if isinstance(arguments.get("accumulate"), str):
+        arguments["accumulate"] = Variable(arguments["accumulate"])
     with _blaming(where):
         op: Operation = kind(**arguments)
     return op

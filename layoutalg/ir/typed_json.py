@@ -64,6 +64,8 @@ def typed(kind: Any, value: Any, where: str) -> Any:
         if kind is int and value.bit_length() > 64:
             raise refusal(where, value, "an integer of at most 64 bits")
         return value
+    if kind == bool | Variable:
+        return Variable(value) if isinstance(value, str) else typed(bool, value, where)
     if kind == Index:
         return _index(value, where)
     origin, options = get_origin(kind), get_args(kind)

@@ -29,7 +29,7 @@ from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import Binary, Lookup, Variable
 from layoutalg.ir.index_validation import Domain
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Mma, inputs_of
+from layoutalg.ir.operations import Mma, inputs_of, run_time_values
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
 from layoutalg.ir.typed_json import one_of, refusal, within
@@ -46,7 +46,9 @@ def validate(plan: Plan) -> None:
     program = plan.program
     # A plan for one CTA may be embedded in either CTA of a cluster, so it cannot count on `cta` being 0.
     pair = {"cta": range(2)} if program.cta_group == 2 else {}
-    instructions = _Instructions(program, Domain({"thread": range(program.threads), **pair, **_starts(plan)}))
+    instructions = _Instructions(
+        program, Domain({"thread": range(program.threads), **pair, **run_time_values(plan.operations)})
+    )
     start = 0
     for at, step in enumerate(plan.steps):
         within(range(start, len(program.instructions) + 1), step.stop, f"steps[{at}].stop")
@@ -63,15 +65,10 @@ def validate_signature(plan: Plan) -> None:
     one_of(tuple(TARGETS), program.target, "target")
     paired = any(isinstance(op, Mma) and op.cta_group == 2 for op in plan.operations)
     _require("cta_group", program.cta_group, 1 + (paired or any(tile.cta_split is not None for tile in operands)))
-    _require("variables", list(program.variables), list(_starts(plan)))
+    _require("variables", list(program.variables), list(run_time_values(plan.operations)))
     _require("warps", program.warps, warps_of(plan.operations))
     _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
     _check_fragments(plan)
-
-
-def _starts(plan: Plan) -> dict[str, range]:
-    spans = (span for op in plan.operations for tile in op.tiles.values() for span in tile.spans)
-    return {span.dynamic.name: span.dynamic.starts for span in spans if span.dynamic}
 
 
 def _require(where: str, value: Any, wanted: Any) -> None:

@@ -10,7 +10,7 @@ from layoutalg.diagnostics.rules import kernels as rules
 from layoutalg.diagnostics.rules.foreign import TMEM_WARP_COUNT, WARP_COUNTS_MIXED
 from layoutalg.hardware.memory import WARPS
 from layoutalg.ir.naming import fresh_name
-from layoutalg.ir.operations import Kernel, Mma, Operation
+from layoutalg.ir.operations import Kernel, Mma, Operation, flags_of
 from layoutalg.ir.warps import spread_fragments
 from layoutalg.planning.coverage import Box, Region, common
 from layoutalg.tiles import GmemTile, Tile
@@ -48,6 +48,9 @@ def name_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
                 clashes.setdefault(moving.name, f"a start in both {starts} and {moving.starts}")
     for name in ranges.keys() & first.keys():
         clashes.setdefault(name, "both a tile and the start of a dynamic slice")
+    for name in flags_of(ops):
+        if name in first or name in ranges:
+            clashes.setdefault(name, f"both an MMA's accumulate and {'a tile' if name in first else 'a start'}")
     for name, meanings in clashes.items():
         yield rules.NAME_CLASH.problem(f'"{name}" is {meanings}')
 

@@ -20,10 +20,10 @@ from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.ir import plan_json
 from layoutalg.ir.instructions import Address
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.ir.operations import Kernel, Operation, run_time_values
 from layoutalg.ir.plan import Plan, Step
 from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
-from layoutalg.planning import dynamic, tmem_alignment
+from layoutalg.planning import tmem_alignment
 from layoutalg.planning.checking import Settled, check, operations_of, settle
 from layoutalg.planning.lowerings.base import RegisterFile
 from layoutalg.planning.lowerings.dispatch import lowering_of
@@ -131,7 +131,7 @@ def expand(settled: Settled) -> Plan:
     if scratch := max(one.scratch_bytes for one in expansions):
         buffers.append(Buffer(SCRATCH, "shared", scratch, VECTOR_BYTES, places.free.start))
 
-    results, variables = () if standalone else outputs[0], tuple(dynamic.variables(ops))
+    results, variables = () if standalone else outputs[0], tuple(run_time_values(ops))
     target, cta_group, warps = setting.target.name, setting.cta_group, setting.warps
     frame = Program((), tuple(buffers), inputs, results, variables, target, cta_group, standalone, warps=warps)
     instructions, stops = synchronise(frame, ops, bodies, places.tmem.columns)

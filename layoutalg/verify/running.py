@@ -12,7 +12,7 @@ from layoutalg.diagnostics.arguments import integer, suggestion
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, raw_dtype, to_raw
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Copy, Operation, ReduceLoad
+from layoutalg.ir.operations import Copy, Operation, ReduceLoad, flags_of, run_time_values
 from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.history import untouched
 from layoutalg.sim.machine.values import Array
@@ -83,10 +83,10 @@ def _simulated(tile: Tile) -> Tile:
 
 def checked_variables(ops: Sequence[Operation], inputs: Any, visible: Mapping[str, Tile]) -> dict[str, int]:
     """The run-time values among `inputs`, once it is seen that `inputs` has all that `ops` read and nothing else."""
-    spans = (span for op in ops for tile in op.tiles.values() for span in tile.spans)
-    ranges = {span.dynamic.name: span.dynamic.starts for span in spans if span.dynamic}
+    ranges = run_time_values(ops)
     _check_names(ops, inputs, visible, ranges)
-    values = {name: integer(inputs[name], f"the start {name!r}") for name in ranges}
+    flags = {name: int(inputs[name]) for name in flags_of(ops) if isinstance(inputs[name], bool | np.bool_)}
+    values = {name: integer(flags.get(name, inputs[name]), f"the start {name!r}") for name in ranges}
     for name, value in values.items():
         if value not in ranges[name]:
             raise BAD_ARGUMENT.error(f"{name}={value} breaks the promise that it is in {ranges[name]}")

@@ -13,14 +13,15 @@ numbers; after the operation they are swapped back, and its result gets new tags
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype, to_raw
+from layoutalg.ir.index import Variable
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Operation
+from layoutalg.ir.operations import Mma, Operation, flags_of
 from layoutalg.ir.plan import Plan, Step
 from layoutalg.sim.machine.pages import distinct
 from layoutalg.sim.machine.values import Array
@@ -45,7 +46,7 @@ def verify(plan: Plan) -> None:
     numbers for which they are exact.
     """
     check_interface(plan)
-    for starts in starts_to_try(plan):
+    for starts in _with_flags(starts_to_try(plan), flags_of(plan.operations)):
         trial = _Trial(plan, starts)
         try:
             for number in range(trial.runs):
@@ -55,6 +56,20 @@ def verify(plan: Plan) -> None:
         except Mismatch as error:
             where = " and ".join(f"{name} is {start}" for name, start in starts.items())
             raise Mismatch(f"where {where}, {error}" if starts else str(error)) from None
+
+
+def _with_flags(trials: Iterable[Starts], flags: list[str]) -> Iterator[Starts]:
+    """Each trial with every run-time `accumulate` set, and with each alone cleared."""
+    for starts in trials:
+        for cleared in (None, *flags):
+            yield {**starts, **{name: int(name != cleared) for name in flags}}
+
+
+def _at(op: Operation, starts: Starts) -> Operation:
+    """`op`, with nothing left to run time."""
+    if isinstance(op, Mma) and isinstance(op.accumulate, Variable):
+        op = op.replace(accumulate=bool(starts[op.accumulate.name]))
+    return op.map_tiles(lambda tile: at_starts(tile, starts))
 
 
 def _raw(numbers: Array, tile: Tile) -> Array:
@@ -99,7 +114,7 @@ class _Trial:
 
     def __init__(self, plan: Plan, starts: Starts) -> None:
         self.plan, self.starts = plan, starts
-        self.ops = [op.map_tiles(lambda tile: at_starts(tile, starts)) if starts else op for op in plan.operations]
+        self.ops = [_at(op, starts) if starts else op for op in plan.operations]
         operands = [tile for op in self.ops for tile in op.tiles.values()]
         computing = [op for op in self.ops if reference.is_arithmetic(op)]
         self.computing = bool(computing)

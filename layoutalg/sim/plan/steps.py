@@ -213,8 +213,9 @@ def _mma(run: LockstepGroup, op: ir.TmemMma) -> None:
             for address in (op.metadata, op.a_scale, op.b_scale)
         )
         d, b = run.tmem_operand(op.d, row), run.shared_operand(op.b, row)
+        adds = op.accumulate if isinstance(op.accumulate, bool) else bool(run.index(op.accumulate)[row])
         issued = mma.Mma(
-            op.kind, d, a, b, op.descriptor, op.accumulate, op.cta_group, metadata, a_scale, b_scale, op.scale_block
+            op.kind, d, a, b, op.descriptor, adds, op.cta_group, metadata, a_scale, b_scale, op.scale_block
         )
         mma.multiply(run.cluster, thread, issued)
 

@@ -41,7 +41,7 @@ class MmaLowering(DescriptorLowering[Mma, MmaCover]):
             tmem = {role: ir.Address("tmem", name_of(tiles[role]), bit // WORD_BITS) for role, bit in bits.items()}
             operands = tmem["d"], tmem.get("a") or shared["a"][m][k], shared["b"][n][k]
             extras = tmem.get("metadata"), tmem.get("a_scale"), tmem.get("b_scale")
-            kind, block, accumulate = cover.variant.kind.name, cover.variant.block, op.accumulate or k > 0
+            kind, block, accumulate = cover.variant.kind.name, cover.variant.block, k > 0 or op.accumulate
             instructions.append(ir.TmemMma(kind, *operands, descriptor, accumulate, *extras, block, op.cta_group))
         return instructions
 
