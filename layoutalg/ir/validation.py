@@ -20,7 +20,6 @@ from layoutalg.hardware.memory import (
     TMEM_COLUMN_ALIGNMENT,
     TMEM_COLUMNS,
     TMEM_HALF_QUARTER,
-    TMEM_LANE_STRIDE,
     VECTOR_BYTES,
     WORD_BITS,
 )
@@ -96,7 +95,7 @@ def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
             alignment = tile.alignment
         _require(f"{where}.alignment", buffer.alignment, alignment)
         if buffer.space == "tmem":
-            lane, column = divmod(buffer.offset, TMEM_LANE_STRIDE)
+            lane, column = divmod(buffer.offset, 1 << 16)
             within((0, TMEM_HALF_QUARTER), lane, f"the lane in {where}.offset")
             within(range(0, TMEM_COLUMNS, alignment), column, f"the column in {where}.offset")
             within(range(1, TMEM_COLUMNS - column + 1), buffer.size, f"{where}.size")
