@@ -43,7 +43,6 @@ class Mbarrier:
         self.waits: list[tuple[Array, Moment]] = []  # the threads that have seen the last phase complete
         self.expected_bytes = self.landed_bytes = 0  # in the current phase
         self.landed_until = 0  # when the last copy that has landed was issued
-        self.issuers: Array | None = None  # what the threads knew that issued the current phase's copies
 
     def __str__(self) -> str:
         counts = f" and {self.landed_bytes} of its {self.expected_bytes} expected bytes"
@@ -133,13 +132,14 @@ class Mbarriers:
     def deliver(self, mbarrier: Mbarrier, thread: int, size: int, write: Callable[[], None]) -> None:
         """Issues a copy of `size` bytes that `mbarrier` counts. One mbarrier's copies land in the order of issue."""
         machine, issued = self._machine, self._machine.clocks.now
-        known = machine.clocks.release(np.array([thread])) if machine.hazards else None
+        # A copy vouches for none of its issuer's accesses, but it does show that the issuer has come this far.
+        known = machine.clocks.release(np.array([thread]))
+        known[:PASSED] = known[PASSED + 1 :] = 0
 
         def land() -> None:
             write()
             mbarrier.landed_until = issued
-            if known is not None:
-                mbarrier.issuers = known if mbarrier.issuers is None else np.maximum(mbarrier.issuers, known)
+            mbarrier.current.add(0, known)
             self._count_bytes(mbarrier, thread, landed=size)
 
         machine.issue("landing", self.agent(mbarrier, thread), land, signals=True)
@@ -165,7 +165,7 @@ class Mbarriers:
             mbarrier.released[LANDED, self._agents[mbarrier.address]] = mbarrier.landed_until
         mbarrier.remote_released, mbarrier.remote = mbarrier.remote, None
         mbarrier.number += 1
-        mbarrier.arrived_warps, mbarrier.waits, mbarrier.issuers = set(), [], None
+        mbarrier.arrived_warps, mbarrier.waits = set(), []
         mbarrier.expected_bytes = mbarrier.landed_bytes = 0
 
     def wait(
@@ -189,8 +189,6 @@ class Mbarriers:
         machine, known = self._machine, mbarrier.current.known
         if not machine.hazards or known is None:
             return
-        if mbarrier.issuers is not None:
-            known = np.maximum(known, mbarrier.issuers)
         for threads, waited in mbarrier.waits:
             has_passed = known[PASSED, :-1].reshape(-1, WARP).max(axis=1) >= waited.time  # for each warp
             for warp in sorted(set((threads // WARP).tolist()) - mbarrier.arrived_warps):
