@@ -223,10 +223,14 @@ def run(arguments):
         if any(old[name] != value for old in results.records.values() for name, value in runner.options.items()):
             sys.exit(f"{arguments.results} has results for another target, schedule or core count; name a new file")
         print(f"{len(runner.methods)} cases of {len(set(runner.methods.values()))} methods", flush=True)
-        for name in itertools.islice(chosen(runner.methods, results, arguments), arguments.limit):
+        count = 0
+        for name in chosen(runner.methods, results, arguments):
+            if count == arguments.limit:
+                break
             record = runner.run(name)
             results.add(record)
             if record["outcome"] != "skipped":
+                count += 1
                 print(f"{record['seconds']:6.1f} s  {name}  {'; '.join(causes(record)) or 'passed'}", flush=True)
     finally:
         runner.stop()
@@ -241,7 +245,7 @@ def causes(record):
         message = re.sub(r"\S+\.py:\d+, ", "", message)
         found.append(f"{record['outcome']}: " + re.sub(r"\b(0x[0-9a-f]+|\d[\d.e+-]*)\b", "N", message)[:160])
     for hazard in record.get("hazards", ()):
-        opcodes = re.findall(r"PTX line \d+ \((.*?)\)", hazard["message"])
+        opcodes = re.findall(r"line \d+ \((.*?)\)", hazard["message"])
         found.append(f"hazard {hazard['code']}: {' and '.join(opcodes)}")
     return list(dict.fromkeys(found))
 
@@ -273,7 +277,7 @@ def main():
     running.add_argument("checkout", type=Path)
     running.add_argument("results", type=Path)
     running.add_argument("--cases", type=int, default=0, help="go on until this many have run, over all shards")
-    running.add_argument("--limit", type=int, help="stop after trying this many")
+    running.add_argument("--limit", type=int, help="stop once this process has run so many")
     running.add_argument("--match", default="", metavar="REGEX", help="only the cases whose name has this")
     running.add_argument("--again", metavar="REGEX", help="run again the cases whose cause in the summary has this")
     running.add_argument("--seed", type=int, default=0, help="of the choice of cases")

@@ -10,7 +10,7 @@ from layoutalg.backend import BAD_ARGUMENT, COMPILER_FAILED, assemble
 from layoutalg.hardware import target_of
 from layoutalg_mosaic import _jax
 from layoutalg_mosaic._jax import jax, mgpu
-from layoutalg_mosaic._jax.calls import kernels_in
+from layoutalg_mosaic._jax.calls import KernelCall, kernels_in
 from layoutalg_mosaic.parameters import in_order
 from layoutalg_mosaic.workers import dump_of, require_compiler as require_compiler
 
@@ -85,10 +85,10 @@ def compile_bytecode(bytecode: bytes, target: str, buffers: Sequence[int] | None
     return in_order(*compile_kernel(kernels[0], target), buffers)
 
 
-def compile_kernel(configuration: str, target: str) -> tuple[str, str]:
-    """A kernel's PTX, and the LLVM IR of the host code that launches it. `configuration` is from `kernels_in`."""
+def compile_kernel(call: KernelCall, target: str) -> tuple[str, str]:
+    """A kernel's PTX, and the LLVM IR of the host code that launches it."""
     target, capability = target_of(target).name, target_of(target).compute_capability
-    device, _, host = dump_of(configuration, capability).partition(_PTX_HEADER)[2].partition(_HOST_HEADER)
+    device, _, host = dump_of(call, capability).partition(_PTX_HEADER)[2].partition(_HOST_HEADER)
     if not host:
         raise COMPILER_FAILED.error("this version of JAX does not print a kernel's PTX and host code when asked to")
     ptx = _PTX_HEADER + device.rstrip() + "\n"

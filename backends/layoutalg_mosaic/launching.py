@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import ml_dtypes
 
 import layoutalg as la
 from layoutalg.backend import BACKEND_UNSUPPORTED, assemble, nvidia_tool, run_compiler
+from layoutalg_mosaic._jax.calls import KernelCall
 from layoutalg_mosaic.compiler import compile_kernel
 from layoutalg_mosaic.host import Pointer, TensorMapCall
 from layoutalg_mosaic.parameters import launch_of, parameter_bytes
@@ -39,9 +40,9 @@ _NO_SWIZZLE = 16
 class SimulatedKernel:
     """A compiled kernel. `results` have shapes and dtypes, and `aliases` gives the operand that a result overwrites."""
 
-    def __init__(self, configuration: str, target: str, results: Sequence[Any], aliases: Mapping[int, int]) -> None:
+    def __init__(self, call: KernelCall, target: str, results: Sequence[Any], aliases: Mapping[int, int]) -> None:
         self._results, self._aliases = results, aliases
-        self._ptx, host = compile_kernel(configuration, target)
+        self._ptx, host = compile_kernel(call, target)
         _print_dumps(self._ptx, host)
         self._launch, self._sizes = launch_of(self._ptx, host), parameter_bytes(self._ptx)
         if self._launch.unknown:
@@ -82,7 +83,7 @@ class SimulatedKernel:
 
 def _print_dumps(ptx: str, host: str) -> None:
     """What the user's environment asks Mosaic to print. Its own output stays in the compiler's process."""
-    dumps = {"PTX": lambda: ptx, "SASS": lambda: _sass(ptx), "HOST_LLVM": lambda: host}
+    dumps: dict[str, Callable[[], str]] = {"PTX": lambda: ptx, "SASS": lambda: _sass(ptx), "HOST_LLVM": lambda: host}
     for name, text in dumps.items():
         if f"MOSAIC_GPU_DUMP_{name}" in os.environ:
             print(text(), flush=True)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import layoutalg as la
 from layoutalg.backend import BACKEND_UNSUPPORTED, BAD_ARGUMENT
 from layoutalg.hardware import target_of
+from layoutalg_mosaic._jax.calls import KernelCall
 from layoutalg_mosaic.launching import SimulatedKernel
 from layoutalg_mosaic.workers import require_compiler
 
@@ -99,9 +100,9 @@ def simulated(
 
 
 def _prepare(
-    target: str, configuration: str, results: Sequence[Any], aliases: Mapping[int, int]
+    target: str, call: KernelCall, results: Sequence[Any], aliases: Mapping[int, int]
 ) -> Callable[..., list[Any]]:
-    kernel = SimulatedKernel(configuration, target, results, aliases)
+    kernel = SimulatedKernel(call, target, results, aliases)
 
     def run(*operands: Any) -> list[Any]:
         if not _open:  # a function that was compiled ahead of time can outlive its block

@@ -19,6 +19,7 @@ import threading
 from pathlib import Path
 
 from layoutalg.backend import COMPILER_FAILED, COMPILER_MISSING, HOW_TO_GET_THE_COMPILER, nvidia_tool
+from layoutalg_mosaic._jax.calls import KernelCall
 
 Capability = tuple[int, int]
 Settings = tuple[tuple[str, str], ...]  # the environment variables that bear on the compiler
@@ -37,16 +38,16 @@ def require_compiler() -> Path:
     return Path(spec.origin).with_name("xla_cuda_plugin.so")
 
 
-def dump_of(configuration: str, capability: Capability) -> str:
+def dump_of(call: KernelCall, capability: Capability) -> str:
     """What the compiler prints for a kernel: its PTX, and then its host code."""
     settings = tuple(sorted(item for item in os.environ.items() if _SETTING.match(item[0])))
-    return _cached_dump(configuration, capability, settings)
+    return _cached_dump(call, capability, settings)
 
 
 @functools.lru_cache(maxsize=CACHED_KERNELS)
-def _cached_dump(configuration: str, capability: Capability, settings: Settings) -> str:
+def _cached_dump(call: KernelCall, capability: Capability, settings: Settings) -> str:
     worker = _workers.setdefault((os.getpid(), capability), _Worker(capability))  # a fork must not share a pipe
-    return _CUBIN.sub("", worker.compile(configuration, settings))
+    return _CUBIN.sub("", worker.compile(call.configuration, settings))
 
 
 class _Worker:

@@ -48,6 +48,7 @@ def run(script: Path, arguments: Sequence[str], accesses: bool, as_json: bool, *
         contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout),
     ):
         status = _run_script(script, arguments, simulation)
+    sys.stdout.flush()  # so that the script's output comes before ours
     report = simulation.report
     status = status or (0 if report.ok else output.REFUSED)
     if as_json:

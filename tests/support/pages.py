@@ -26,7 +26,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 FENCE = re.compile(r"^(?:<!-- file: (?P<file>\S+) -->\s+)?( *)```(?P<kind>\w*)\n(?P<text>.*?)^\2```$", re.M | re.S)
-COMPILES = re.compile(r"\.compile\(|compile_(ptx|source)|jit_ptx|assemble\(|check_backend|--ptx|layoutalg demo")
+COMPILES = re.compile(
+    r"\.compile\(|compile_(ptx|source)|jit_ptx|assemble\(|check_backend|--ptx|layoutalg demo|simulated\(|layoutalg run"
+)
 _PEERS = re.compile(r"^(?:import|from) (triton|pycute|tensor_layouts)\b", re.M)
 _SHELLS = ("sh", "bash", "shell", "console")
 _OURS = re.compile(r"(?:uvx? .*?\s|python -m )?layoutalg (?P<rest>.*)", re.S)

@@ -26,11 +26,11 @@ from jax.experimental.mosaic.gpu import core as mosaic
 from jaxlib.mlir import ir
 
 from layoutalg_mosaic._jax import starting_quietly
-from layoutalg_mosaic._jax.calls import kernels_in
+from layoutalg_mosaic._jax.calls import KernelCall, kernels_in
 
-# From a kernel's configuration, the shapes of its results, and for each aliased result its operand: a function from
+# From a kernel, the shapes of its results, and for each aliased result its operand: a function from
 # the operands to the results.
-Prepare = Callable[[str, Sequence[Any], Mapping[int, int]], Callable[..., Sequence[Any]]]
+Prepare = Callable[[KernelCall, Sequence[Any], Mapping[int, int]], Callable[..., Sequence[Any]]]
 
 # JAX's own, which one interception inside another must not mistake for the outer one's.
 _KERNEL_RULE = mosaic._mosaic_gpu_lowering_rule
@@ -102,7 +102,7 @@ def _lower_kernel(prepare: Prepare, context: Any, *operands: Any, **params: Any)
     try:
         with ir.InsertionPoint(aside.body):
             _KERNEL_RULE(context, *operands, **params)
-        (configuration,) = kernels_in(aside)
+        (call,) = kernels_in(aside)
     finally:
         for operation in reversed(list(aside.body.operations)):  # they use values of the real program
             operation.erase()
@@ -110,7 +110,7 @@ def _lower_kernel(prepare: Prepare, context: Any, *operands: Any, **params: Any)
     inputs, outputs = ([jax_core.physical_aval(a) for a in avals] for avals in (context.avals_in, context.avals_out))
     aliases = {result: operand for operand, result in params.get("input_output_aliases", ())}
     aliases |= {len(outputs) - back: len(inputs) - back for back in range(1, len(params["inout_types"]) + 1)}
-    run = prepare(configuration, outputs, aliases)
+    run = prepare(call, outputs, aliases)
 
     def keeping_failures(*arrays: Any) -> Sequence[Any]:
         try:
