@@ -77,6 +77,7 @@ class History:
         self._granule = 1 << 30
         self._extents: list[tuple[int, int]] = []
         self._stamped = 0
+        self._bases: set[int] = set()  # of the clusters whose accesses have been stamped
 
     def conflicts(self, access: Access, clocks: Clocks, channel: int) -> Iterator[Conflict]:
         """The logged accesses that overlap `access` and do not happen before it, latest first."""
@@ -111,8 +112,11 @@ class History:
 
     def _floor(self, access: Access, clocks: Clocks, channel: int) -> int:
         """A time up to which everything in the log happens before `access`."""
-        self._members[-1] = self.log[0].base != clocks.base
+        self._members[-1] = not self._is_all_from(clocks.base)
         return int(clocks.horizon(channel, clocks.view[access.threads], self._members).min())
+
+    def _is_all_from(self, base: int) -> bool:
+        return self._bases <= {base}
 
     def _ordered(self, stamps: Array, access: Access, clocks: Clocks, channel: int) -> Array:
         agents, times = stamps & SEVERAL, stamps >> 32
@@ -141,12 +145,13 @@ class History:
     def _stamp(self, access: Access, clocks: Clocks | None) -> tuple[bool, bool]:
         """`clocks` is given only at the time of the access, when it can say exactly what came before."""
         self._members[access.threads] = True
+        self._bases.add(access.base)
         cells = self._cells(access)
         old = self._stamps[cells]
         new = (access.threads + ((access.time << 32) + access.base))[:, None]
         follows_others = False
         if np.count_nonzero(old):
-            settled = access.settled if self.log[0].base == access.base else 0
+            settled = access.settled if self._is_all_from(access.base) else 0
             replaced = old < (settled + 1) << 32
             if not replaced.all():
                 replaced |= (old & SEVERAL) == (new & SEVERAL)

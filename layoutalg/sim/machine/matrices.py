@@ -72,7 +72,7 @@ def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_
         reason = f"has swizzle code {swizzle}, which is not 0, 1, 2, 4 or 6"
     elif descriptor & _RESERVED:
         reason = f"sets the reserved bit {(descriptor & _RESERVED).bit_length() - 1}"
-    elif version != 1 and (version or machine.strict):  # JAX leaves it 0
+    elif version != 1 and (version or machine.strict) and "tcgen05" in machine.features:  # JAX leaves it 0
         reason = f"has {version} in bits 46 to 48, which must hold 1"
     elif swizzle == ATOMS_32B and not mn_major:
         reason = "swizzles 32-byte atoms, which a K-major matrix cannot"
@@ -90,15 +90,21 @@ def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_
     machine.forms.add(f"descriptor {'MN' if mn_major else 'K'}-major, swizzle {_SWIZZLE_NAMES[swizzle]}")
 
 
-def check_matrix_read(
+def matrix_units(
     cluster: Cluster, thread: int, cta: int, name: str, operand: SharedOperand, mn_major: bool, rows: int, units: int
 ) -> Array:
-    """Checks an asynchronous read of a matrix in `cta`, and returns the addresses of its units, row by row."""
+    """Checks the descriptor of a matrix in `cta`, and returns the addresses of its units, row by row."""
     machine, shared = cluster.machine, cluster.shared
     _check(machine, thread, name, operand, mn_major, units)
     region = operand.region or shared.whole
     offsets = unit_addresses(operand.descriptor, mn_major, rows, units).ravel() - region.start
-    threads = np.full(len(offsets), thread)
-    starts = locate(machine, region, threads, offsets, UNIT) + cta * shared.stride
-    record(machine, shared, "async", threads, starts, UNIT)
+    return locate(machine, region, np.full(len(offsets), thread), offsets, UNIT) + cta * shared.stride
+
+
+def check_matrix_read(
+    cluster: Cluster, thread: int, cta: int, name: str, operand: SharedOperand, mn_major: bool, rows: int, units: int
+) -> Array:
+    """Like `matrix_units`, and records the asynchronous read."""
+    starts = matrix_units(cluster, thread, cta, name, operand, mn_major, rows, units)
+    record(cluster.machine, cluster.shared, "async", np.full(len(starts), thread), starts, UNIT)
     return starts

@@ -17,8 +17,8 @@ import numpy as np
 from layoutalg.diagnostics import LayoutError, Rule
 from layoutalg.diagnostics.rules import hazards
 from layoutalg.diagnostics.rules.scales import SCALES_VALUE
-from layoutalg.hardware.bits import from_raw
 from layoutalg.hardware.dtypes import DTYPES
+from layoutalg.sim.machine import fragments
 from layoutalg.sim.machine.cluster import Cluster
 from layoutalg.sim.machine.matrices import ATOMS_32B, UNIT, SharedOperand, check_matrix_read, illegal
 from layoutalg.sim.machine.mma_forms import KINDS, IllegalForm, MmaForm, decode
@@ -107,12 +107,6 @@ def scale_fields(rows: int, folded: bool, first: int, count: int) -> Fields:
     if folded:
         lane, row = lane + 64 * (row // (rows // 2)), row % (rows // 2)
     return _fields(lane + row % 32, row // 32 + byte // 4 * (8 if rows > 128 else 4), 8 * (byte % 4))
-
-
-def _numbers(raw: Array, dtype: str) -> Array:
-    if dtype == "tf32":
-        raw = raw & np.uint32(0xFFFFE000)
-    return from_raw(raw, DTYPES[dtype]).astype(np.float64)
 
 
 def multiply(cluster: Cluster, thread: int, mma: Mma) -> None:
@@ -262,7 +256,7 @@ class _Issue:
                 data = unpack_narrow(data, bits)
             raw = self._defined(data, lambda at: f"{name} of an MMA from {shared.name_address(starts[at[0]])}")
             raw = np.stack((raw & 15, raw >> 4), axis=-1) if slot_bits == 4 else raw.view(f"u{slot_bits // 8}")
-            matrix = _numbers(raw.reshape(rows, length), dtype)
+            matrix = fragments.numbers(raw.reshape(rows, length), dtype)
             return matrix.T if mn_major else matrix
 
         return fetch
@@ -302,7 +296,7 @@ class _Issue:
                 cell = self.tmem.name_cell(self._cells(cta, operand, fields)[0][signed][0])
                 message = f"{name} hold {raw[signed][0]:#x} in {cell}, which has the sign bit that ue4m3 lacks"
                 self.machine.report(SCALES_VALUE, self.thread, message)
-            return _numbers(raw, dtype)
+            return fragments.numbers(raw, dtype)
 
         return numbers
 
@@ -351,7 +345,7 @@ class _Issue:
         def accumulate(product: Array) -> None:
             total, bits = product[enabled], DTYPES[form.d].bits
             if mma.accumulate:
-                total = total + _numbers(self._read("D", cells, 0, bits), form.d) / (1 << mma.halvings)
+                total = total + fragments.numbers(self._read("D", cells, 0, bits), form.d) / (1 << mma.halvings)
             values = _rounded(total, form)
             if self.tainted or bits == 16:
                 origin = self.machine.site, "whose f16 result leaves bits 16 to 31 of each cell undefined"

@@ -85,12 +85,20 @@ class Scheduler:
 
     def run(self, threads: Array) -> None:
         """Starts `threads`, and returns when all have exited."""
+        self.start(threads)
+        while self.step():
+            pass
+
+    def start(self, threads: Array) -> None:
         self._machine.exited[threads] = False
         for warp in np.split(threads, np.flatnonzero(threads % WARP == 0)) if self._chance else [threads]:
             self._add(_Group(self._sites.start, warp))
-        while self._ready or self._blocked:
-            if not (self._take_turn() or self._machine.complete_a_signal() or self._time_out()):
-                raise self._deadlock()
+
+    def step(self) -> bool:
+        """Gives one group a turn, and says whether any thread has yet to exit."""
+        if not (self._take_turn() or self._machine.complete_a_signal() or self._time_out()):
+            raise self._deadlock()
+        return bool(self._ready or self._blocked)
 
     def _take_turn(self) -> bool:
         """Runs one group, unless none can run."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from layoutalg.diagnostics import LayoutError, Rule
 from layoutalg.diagnostics.rules.hazards import NEVER_WRITTEN, NOT_ON_TARGET, WARP_DIVERGENCE
-from layoutalg.sim.machine.clocks import WARP, Clocks
+from layoutalg.sim.machine.clocks import FOREVER, WARP, Clocks
 from layoutalg.sim.machine.findings import Findings
 from layoutalg.sim.machine.scopes import Scopes
 from layoutalg.sim.machine.targets import features_of, targets_with
@@ -20,7 +20,7 @@ from layoutalg.sim.machine.values import Array, Bits
 
 # Work completes in order within one thread's pipe: tcgen05.ld, tcgen05.st, and the tensor core's MMAs and copies.
 # A "landing" pipe is an mbarrier's, and the two stages of a bulk store have a pipe for each group.
-Pipe = Literal["ld", "st", "async", "landing", "bulk read", "bulk write"]
+Pipe = Literal["ld", "st", "async", "wgmma", "cp.async", "landing", "bulk read", "bulk write"]
 
 
 class Options(NamedTuple):
@@ -45,7 +45,7 @@ class Moment(NamedTuple):
 
 
 class _Work(NamedTuple):
-    site: int
+    issued: Moment
     run: Callable[[], None]
     signals: bool  # it arrives at an mbarrier, and so may end a wait
 
@@ -157,15 +157,15 @@ class Machine:
     def issue(self, pipe: Pipe, thread: int, run: Callable[[], None], signals: bool = False) -> None:
         """Does asynchronous work: now, or under a late schedule when it is waited for. All such work comes here."""
         if self.late:
-            self._pending.setdefault((pipe, thread), []).append(_Work(self.site, run, signals))
+            self._pending.setdefault((pipe, thread), []).append(_Work(self.moment, run, signals))
         else:
             run()
 
-    def complete(self, pipe: Pipe, thread: int, until_signal: bool = False) -> None:
+    def complete(self, pipe: Pipe, thread: int, until_signal: bool = False, issued_by: int = FOREVER) -> None:
         """Does the work that is held back in one pipe. A problem in it names the instruction that issued it."""
         pending, site = self._pending.get((pipe, thread), []), self.site
-        while pending:
-            self.site, run, signals = pending.pop(0)
+        while pending and pending[0].issued.time <= issued_by:
+            (_, self.site), run, signals = pending.pop(0)
             run()
             if signals and until_signal:
                 break

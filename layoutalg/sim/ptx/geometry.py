@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +18,7 @@ MOST_CLUSTER_CTAS = 16
 MOST_GRID_THREADS = 1 << 31
 _DEMANDS = (".maxntid", ".reqntid", ".reqnctapercluster")
 _VECTORS = ("tid", "ntid", "ctaid", "nctaid", "clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid")
-_SCALARS = ("laneid", "warpid", "cluster_ctarank", "cluster_nctarank", "dynamic_smem_size")
+_SCALARS = ("laneid", "warpid", "cluster_ctarank", "cluster_nctarank", "dynamic_smem_size", "smid", "nsmid")
 SPECIAL_REGISTERS = frozenset(
     (
         *(f"%{name}.{axis}" for name in _VECTORS for axis in "xyz"),
@@ -83,20 +81,30 @@ class Geometry(NamedTuple):
         """Those of a cluster that run: all but the padding."""
         return np.flatnonzero(np.arange(self.ctas * self.cta_threads) % self.cta_threads < math.prod(self.block))
 
-    def clusters(self, dynamic_bytes: int) -> Iterator[dict[str, Array]]:
-        """For each cluster, the special registers of its threads."""
+    @property
+    def _counts(self) -> list[int]:
+        """The extents of the grid in clusters."""
+        return [whole // part for whole, part in zip(self.grid, self.cluster, strict=True)]
+
+    def first_block(self, number: int) -> tuple[int, ...]:
+        """The `%ctaid` of the first block of a cluster. Clusters are numbered with x fastest."""
+        place = np.unravel_index(number, self._counts, order="F")
+        return tuple(int(at) * size for at, size in zip(place, self.cluster, strict=True))
+
+    def specials(self, number: int, dynamic_bytes: int, core_count: int) -> dict[str, Array]:
+        """The special registers of a cluster's threads."""
         ranks, threads = divmod(np.arange(self.ctas * self.cta_threads), self.cta_threads)
-        lanes, counts = threads % WARP, [whole // part for whole, part in zip(self.grid, self.cluster, strict=True)]
-        within = np.unravel_index(ranks, self.cluster, order="F")
+        lanes, cores = threads % WARP, (number * self.ctas + ranks) % core_count
+        scalars = lanes, threads // WARP, ranks, self.ctas, dynamic_bytes, cores, core_count
         below, up_to = (1 << lanes) - 1, (2 << lanes) - 1
-        scalars = dict(zip(_SCALARS, (lanes, threads // WARP, ranks, self.ctas, dynamic_bytes), strict=True))
         masks = {"eq": 1 << lanes, "lt": below, "le": up_to, "gt": ~up_to, "ge": ~below}
-        values: dict[str, Any] = {f"%{name}": value for name, value in scalars.items()} | {"WARP_SZ": WARP}
-        values |= {f"%lanemask_{relation}": mask & 0xFFFFFFFF for relation, mask in masks.items()}
-        for z, y, x in itertools.product(*map(range, reversed(counts))):
-            block = [at * size + part for at, size, part in zip((x, y, z), self.cluster, within, strict=True)]
-            place = np.unravel_index(threads % math.prod(self.block), self.block, order="F")
-            vectors: Any = (place, self.block, block, self.grid, (x, y, z), counts, within, self.cluster)
-            for name, vector in zip(_VECTORS, vectors, strict=True):
-                values |= {f"%{name}.{axis}": value for axis, value in zip("xyz", vector, strict=True)}
-            yield {name: np.broadcast_to(value, ranks.shape) for name, value in values.items()}
+        values: dict[str, Any] = {f"%{name}": value for name, value in zip(_SCALARS, scalars, strict=True)}
+        values |= {f"%lanemask_{relation}": mask & 0xFFFFFFFF for relation, mask in masks.items()} | {"WARP_SZ": WARP}
+        within = np.unravel_index(ranks, self.cluster, order="F")
+        block = [first + part for first, part in zip(self.first_block(number), within, strict=True)]
+        place = np.unravel_index(threads % math.prod(self.block), self.block, order="F")
+        cluster = np.unravel_index(number, self._counts, order="F")
+        vectors: Any = (place, self.block, block, self.grid, cluster, self._counts, within, self.cluster)
+        for name, vector in zip(_VECTORS, vectors, strict=True):
+            values |= {f"%{name}.{axis}": value for axis, value in zip("xyz", vector, strict=True)}
+        return {name: np.broadcast_to(value, ranks.shape) for name, value in values.items()}

@@ -8,7 +8,18 @@ from layoutalg.diagnostics.rules.hazards import OUT_OF_BOUNDS, TRAP, UNSUPPORTED
 from layoutalg.sim.machine.scheduler import Branch, Wait
 from layoutalg.sim.machine.state import grouped
 from layoutalg.sim.machine.values import Array
-from layoutalg.sim.ptx import accesses, collectives, conversions, floats, integers, logic, synchronisation, tensor, tma
+from layoutalg.sim.ptx import (
+    accesses,
+    collectives,
+    conversions,
+    floats,
+    integers,
+    logic,
+    products,
+    synchronisation,
+    tensor,
+    tma,
+)
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
 from layoutalg.sim.ptx.operands import Name, Operand
 from layoutalg.sim.ptx.state import Run
@@ -91,6 +102,7 @@ _BUILDERS: dict[str, Builder] = {
     **conversions.BUILDERS,
     **integers.BUILDERS,
     **logic.BUILDERS,
+    **products.BUILDERS,
     **synchronisation.BUILDERS,
     **tensor.BUILDERS,
     **tma.BUILDERS,

@@ -1,4 +1,4 @@
-"""`Gpu` and `run_ptx`: buffers, a kernel's arguments, and its clusters one after another."""
+"""`Gpu` and `run_ptx`: buffers, a kernel's arguments, and its launch."""
 
 from __future__ import annotations
 
@@ -19,16 +19,15 @@ from layoutalg.diagnostics.arguments import flag, integer, sequence, shown, sugg
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, UNKNOWN_NAME
 from layoutalg.sim.machine.findings import Findings
-from layoutalg.sim.machine.scheduler import Scheduler
 from layoutalg.sim.machine.state import Machine, Options
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx.decoding import Instruction
 from layoutalg.sim.ptx.geometry import Geometry
-from layoutalg.sim.ptx.instructions import PtxFrontEnd, decode
+from layoutalg.sim.ptx.grid import Grid
+from layoutalg.sim.ptx.instructions import decode
 from layoutalg.sim.ptx.map_arguments import TensorMapArgument, encode_tensor_map
 from layoutalg.sim.ptx.profile import AccessTable, Counts, LineAccesses, Profile
 from layoutalg.sim.ptx.spaces import AddressMap, GlobalMemory, Spaces, filled
-from layoutalg.sim.ptx.state import Run
 from layoutalg.sim.ptx.syntax import Entry, Variable, parse
 
 MAX_STEPS = 500_000
@@ -181,23 +180,16 @@ class Gpu:
         chance = None if self._schedule is None else random.Random(self._schedule)
         options = Options(entry.target, self._strict, True, chance is not None, findings, self._core_count)
         profile = Profile(self._counts, functools.partial(_source, entry)) if self._profiles else None
-        total, now = math.prod(geometry.grid) // geometry.ctas, 0
 
-        def describe(site: int) -> str:
-            return str(entry.statements[site])
+        def spaces_for(base: int) -> Spaces:
+            machine = Machine(options, geometry.ctas, geometry.cta_threads, lambda at: str(entry.statements[at]), base)
+            return Spaces(machine, address_map, profile)
 
-        self._progress(0, total)
-        for number, specials in enumerate(geometry.clusters(address_map.dynamic_bytes)):
-            base = number * geometry.ctas * geometry.cta_threads
-            machine = Machine(options, geometry.ctas, geometry.cta_threads, describe, base, now)
-            run = Run(Spaces(machine, address_map, profile), specials)
-            with np.errstate(all="ignore"):
-                front = PtxFrontEnd(instructions, run)
-                Scheduler(machine, front, range(len(instructions)), chance, self._limit).run(geometry.threads())
-                run.cluster.finish()
-            now = machine.clocks.now
-            self._forms |= machine.forms
-            self._progress(number + 1, total)
+        grid = Grid(entry.statements, instructions, geometry, self._core_count, spaces_for)
+        self._progress(0, grid.total)
+        for run in grid.run(chance, self._limit):
+            self._forms |= run.machine.forms
+            self._progress(grid.done, grid.total)
 
 
 def run_ptx(
@@ -213,6 +205,7 @@ def run_ptx(
     schedule: int | None = None,
     max_steps: int = MAX_STEPS,
     ignore: Iterable[str] = (),
+    core_count: int = 4,
 ) -> list[NDArray[Any] | Any]:
     """Runs a kernel, and returns `arrays` as it left them. Those given are not changed. A hazard raises `LayoutError`.
 
@@ -220,7 +213,8 @@ def run_ptx(
     to one cluster. `kernel` chooses among several entries. `shared_bytes` bounds dynamic shared memory. `strict` also
     reports where JAX's code departs from the manual. `schedule` seeds a random order of warps, with asynchronous work
     as late as it may be. `max_steps` limits the instructions of each cluster. The run goes on after a hazard,
-    and the error lists each distinct one, but for those whose codes are in `ignore`.
+    and the error lists each distinct one, but for those whose codes are in `ignore`. `core_count` blocks are
+    resident at once, and so can wait for each other.
 
     >>> ptx = '''.target sm_100a
     ... .entry count(.param .u64 out) {
@@ -231,7 +225,7 @@ def run_ptx(
     [array([0, 1, 2, 3], dtype=int32)]
     """
     limit = integer(max_steps, "max_steps", 1)
-    gpu = Gpu(strict=strict, ignore=ignore, schedule=schedule, max_steps=limit, profile=False)
+    gpu = Gpu(strict=strict, ignore=ignore, schedule=schedule, core_count=core_count, max_steps=limit, profile=False)
     # The launch refuses anything but a list or a tuple.
     arguments, pointers = _allocated(gpu, arrays) if isinstance(arrays, list | tuple) else (arrays, {})
     report = gpu.launch(ptx, arguments, threads, grid=grid, cluster=cluster, kernel=kernel, shared_bytes=shared_bytes)

@@ -45,9 +45,21 @@ def _controlled_by(result: Bits, *controls: Bits) -> Bits:
 
 
 def _move(op: Decoder) -> Step:
-    """`mov`, which also packs a vector into a register, or unpacks one."""
-    if op.maybe("b128"):
-        return _move_wide(op)
+    """`mov`, which may copy a register that a `wgmma` is using."""
+    move = _move_wide(op) if op.maybe("b128") else _move_narrow(op)
+
+    def step(run: Run) -> None:
+        if run.in_flight:
+            run.in_flight.copied = []
+        move(run)
+        if run.in_flight:
+            run.in_flight.copied = None
+
+    return step
+
+
+def _move_narrow(op: Decoder) -> Step:
+    """It also packs a vector into a register, or unpacks one."""
     dtype, (target, source) = op.need("pred", *_SCALARS), op.operands(2)
     targets, sources = op.items(target, 1, 2, 4), op.items(source, 1, 2, 4)
     count = len(targets) * len(sources)

@@ -10,6 +10,8 @@ import numpy as np
 from layoutalg.sim.machine.clocks import WARP
 from layoutalg.sim.machine.tmem import Tmem
 from layoutalg.sim.machine.values import Array, Bits, tracked
+from layoutalg.sim.machine.wgmma import Warpgroups
+from layoutalg.sim.ptx.in_flight import InFlight
 from layoutalg.sim.ptx.spaces import Spaces
 from layoutalg.sim.ptx.syntax import Register
 
@@ -17,42 +19,62 @@ UNSIGNED: dict[int, np.dtype[Any]] = {1: np.dtype(bool), **{8 * size: np.dtype(f
 
 
 class Run:
-    """Every value that is read or written has one entry for each of the `active` threads."""
+    """Every value that is read or written has one entry for each of the `active` threads.
 
-    def __init__(self, spaces: Spaces, specials: Mapping[str, Array]) -> None:
+    `cancel` takes a cluster that has yet to start, if there is one, and gives the `%ctaid` of its first block.
+    """
+
+    def __init__(
+        self, spaces: Spaces, specials: Mapping[str, Array], cancel: Callable[[], tuple[int, ...] | None]
+    ) -> None:
         self.spaces, self.cluster, self.machine = spaces, spaces.cluster, spaces.machine
-        self.specials = specials
+        self.specials, self.cancel = specials, cancel
         self._count = len(self.machine.exited)
         self.active = np.arange(self._count)
         self.loading: set[Register] = set()  # written by tcgen05.ld, which may complete late
-        self._registers: dict[Register, Bits] = {}
+        self.registers: dict[Register, Bits] = {}
+        self.warpgroups = Warpgroups(self.cluster)
+        self.in_flight: InFlight | None = None  # from the first wgmma instruction on
 
     @property
     def tmem(self) -> Tmem:
         return self.cluster.tmem_for(self.active[0])
 
+    def watch_registers(self) -> InFlight:
+        self.in_flight = self.in_flight or InFlight(self.machine)
+        return self.in_flight
+
     def read(self, register: Register) -> Bits:
         if register in self.loading:
             self.machine.complete("ld", int(self.active[0]) & -WARP)
-        bits = self._registers.get(register) or self._undefined(register, f"which reads {register.name} unwritten")
-        active = self.active
-        return bits if len(active) == self._count else bits.moved(lambda array: array[active])
+        if self.in_flight:
+            self.in_flight.read(register, self.active)
+        return self.get(register, self.active)
 
     def write(self, register: Register, bits: Bits) -> None:
-        active = self.active
         if register in self.loading:
-            self.machine.complete("ld", int(active[0]) & -WARP)
-        if len(active) < self._count:
-            old = self._registers.get(register) or self._undefined(register, "which some threads skip")
+            self.machine.complete("ld", int(self.active[0]) & -WARP)
+        if self.in_flight:
+            self.in_flight.write(register, self.active)
+        self.put(register, self.active, bits)
+
+    def get(self, register: Register, threads: Array) -> Bits:
+        """Like `read`, with no regard to asynchronous work."""
+        bits = self.registers.get(register) or self._undefined(register, f"which reads {register.name} unwritten")
+        return bits if len(threads) == self._count else bits.moved(lambda array: array[threads])
+
+    def put(self, register: Register, threads: Array, bits: Bits) -> None:
+        if len(threads) < self._count:
+            old = self.registers.get(register) or self._undefined(register, "which some threads skip")
             values = old.values.copy()
-            values[active] = bits.values
+            values[threads] = bits.values
             if old.defined is None and bits.defined is None:
                 bits = Bits(values)
             else:
                 defined = old.mask.copy()
-                defined[active] = bits.mask
+                defined[threads] = bits.mask
                 bits = tracked(values, defined, bits.origins or old.origins)
-        self._registers[register] = bits
+        self.registers[register] = bits
 
     def write_for(self, threads: Array, writers: Sequence[Callable[[Run, Bits], None]], values: Sequence[Bits]) -> None:
         """Writes the results of a wait or of asynchronous work, which may end while other threads are active."""

@@ -1,0 +1,30 @@
+"""What the simulator finds wrong with the use of `wgmma`."""
+
+from layoutalg.diagnostics.problems import Rule
+
+_WGMMA = '''ptx = """.target sm_90a
+.entry example(.param .u64 out) {
+  .reg .b32 t, d<4>; .reg .b64 g; .shared .align 1024 .b8 smem[2048];
+  ld.param.u64 g, [out]; mov.u32 t, %tid.x; shl.b32 t, t, 4;
+  st.shared.v4.b32 [t], {0, 0, 0, 0}; fence.proxy.async; bar.sync 0;
+  wgmma.fence.sync.aligned;
+  wgmma.mma_async.sync.aligned.m64n8k8.f32.tf32.tf32 {d0, d1, d2, d3}, 0x1000080000, 0x1000080000, 0, 1, 1;
+  wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+  st.global.b32 [g], d0;
+}"""
+la.sim.run_ptx(ptx, [np.zeros(4, np.uint32)])'''
+
+MISSING_WGMMA_FENCE = Rule(
+    "missing-wgmma-fence",
+    "hardware",
+    "a wgmma is ordered after earlier accesses to its registers only by wgmma.fence",
+    failing=_WGMMA.replace("  wgmma.fence.sync.aligned;\n", ""),
+    passing=_WGMMA,
+)
+MISSING_WGMMA_WAIT = Rule(
+    "missing-wgmma-wait",
+    "hardware",
+    "a wgmma goes on using its registers until it is committed, and wgmma.wait_group has waited for its group",
+    failing=_WGMMA.replace(" wgmma.wait_group.sync.aligned 0;", ""),
+    passing=_WGMMA,
+)
