@@ -20,7 +20,10 @@ one function here. Read the modules in this order; each imports only those above
     mbarriers       their phases, arrivals and waits
     tmem_order, tmem, tmem_allocator      tensor memory: its ordering rules; its cells, loads and stores; allocation
     cluster         `Cluster`: all of the above for one cluster, which is what a front end holds
+    thread_copies   `cp.async` with its groups, `st.async` and `red.async`
+    fragments       matrices in the registers of warps, and `mma.sync`
     matrices, tmem_copy, mma_forms, mma   the tensor core: matrix descriptors, `tcgen05.cp` and commit, `tcgen05.mma`
+    wgmma           Hopper's asynchronous product, with its groups
 
 A *site* is the front end's number for an instruction. A *form* names a variant of an instruction that has run, for
 docs/trust.md. A *strict* run demands all that the manual does, and a *late* one holds asynchronous work back.

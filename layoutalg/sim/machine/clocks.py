@@ -25,13 +25,15 @@ from layoutalg.sim.machine.values import Array
     GLOBAL_PROXY,  # and by one for global memory
     READ,  # ordinary reads, for which less is enough than for writes
     PASSED,  # the thread has come this far, though its accesses may not be complete
-    ASYNC,  # tcgen05.mma and tcgen05.cp
+    ASYNC,  # tcgen05.mma and tcgen05.cp, or wgmma
     LANDED,  # copies that an mbarrier counts. A column stands for an mbarrier here, and not for a thread
     BULK_READ,  # the reading of a bulk store's source
     BULK_WRITTEN,  # the writing of its target
+    COPIED,  # cp.async
+    COPIED_PROXY,  # cp.async, followed by a proxy fence
     LOADED,  # tcgen05.ld
     STORED,  # tcgen05.st
-) = range(CHANNELS := 11)
+) = range(CHANNELS := 13)
 ORDINARY = slice(PASSED)  # the channels that need a release and an acquire
 DISTANCES = range(3)  # see `scopes`
 WARP = 32
@@ -39,7 +41,7 @@ FOREVER = np.iinfo(np.int64).max
 
 
 class Clocks:
-    """`base` numbers the cluster's first thread within the grid. One extra column stands for all earlier clusters."""
+    """`base` numbers the cluster's first thread within the grid. One extra column stands for all other clusters."""
 
     def __init__(self, threads: int, base: int = 0, now: int = 0) -> None:
         self.threads = threads
@@ -64,9 +66,13 @@ class Clocks:
         if len(threads) == self.threads:
             self.settled = max(self.settled, int(row[PLAIN, :-1].min()))
 
+    def blank(self) -> Array:
+        """A clock that knows of nothing."""
+        return np.zeros(self._rows.shape[1:], np.int64)
+
     def complete(self, channel: int, thread: int, time: int) -> None:
         """`thread` has waited for its own work in `channel`, of all that it issued up to `time`."""
-        row = np.zeros_like(self._rows[0])
+        row = self.blank()
         row[channel, thread] = time
         self.acquire(np.array([thread]), row)
 
@@ -88,9 +94,13 @@ class Clocks:
         def publish(known: Array) -> Array:
             known = known.copy()
             known[channels] = np.maximum(known[channels], known[PLAIN])
+            if shared:
+                known[COPIED_PROXY] = np.maximum(known[COPIED_PROXY], known[COPIED])
             return known
 
         self.own[channels, threads] = self.now
+        if shared:
+            self.own[COPIED_PROXY, threads] = self.own[COPIED, threads]
         self._change(threads, publish)
 
     def ordered(self, channel: int, threads: Array, agents: Array, times: Array | int) -> Array:

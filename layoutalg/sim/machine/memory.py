@@ -17,6 +17,8 @@ from layoutalg.sim.machine.clocks import (
     ASYNC,
     BULK_READ,
     BULK_WRITTEN,
+    COPIED,
+    COPIED_PROXY,
     GLOBAL_PROXY,
     LANDED,
     PASSED,
@@ -32,6 +34,7 @@ from layoutalg.sim.machine.values import TRACED_STORES, Array, Bits, Origins, is
 # "poll" is a read that may meet atomic writes: a volatile or acquiring load, or the use of an mbarrier.
 # A "bulk load" is the write of a copy that an mbarrier counts, and a "bulk store" that of a copy in a bulk group.
 # A "remote reduce" is to the first what a "bulk reduce" is to the second. A "commit" is tcgen05.commit's late arrival.
+# A "copy" is the write of a cp.async, which like st.async and red.async uses the generic proxy.
 Kind = Literal[
     "read",
     "write",
@@ -45,13 +48,33 @@ Kind = Literal[
     "store source",
     "remote reduce",
     "commit",
+    "copy",
+    "copy source",
+    "st.async",
+    "red.async",
 ]
 
-_BULK_COPIES: dict[Kind, int] = {"bulk load": LANDED, "bulk store": BULK_WRITTEN}
-_BULK_WRITES: dict[Kind, int] = {**_BULK_COPIES, "bulk reduce": BULK_WRITTEN, "remote reduce": LANDED}
-_ASYNC_READS: dict[Kind, int] = {"async": ASYNC, "load source": LANDED, "store source": BULK_READ}
-_BEFORE_ASYNC_READ: dict[Kind, int] = {"write": PROXY, "atomic": PROXY, **_BULK_WRITES}
-_BEFORE_BULK_WRITE: dict[Kind, int] = {"read": PROXY, "poll": PASSED, **_BEFORE_ASYNC_READ, **_ASYNC_READS}
+_BULK_COPIES: dict[Kind, int] = {"bulk load": LANDED, "bulk store": BULK_WRITTEN, "copy": COPIED, "st.async": LANDED}
+_BULK_WRITES: dict[Kind, int] = {
+    **_BULK_COPIES,
+    "bulk reduce": BULK_WRITTEN,
+    "remote reduce": LANDED,
+    "red.async": LANDED,
+}
+_ASYNC_READS: dict[Kind, int] = {
+    "async": ASYNC,
+    "load source": LANDED,
+    "store source": BULK_READ,
+    "copy source": COPIED,
+}
+_BEFORE_ASYNC_READ: dict[Kind, int] = {"write": PROXY, "atomic": PROXY, **_BULK_WRITES, "copy": COPIED_PROXY}
+_BEFORE_BULK_WRITE: dict[Kind, int] = {
+    "read": PROXY,
+    "poll": PASSED,
+    **_BEFORE_ASYNC_READ,
+    **_ASYNC_READS,
+    "copy": COPIED,
+}
 _BEFORE_BULK_REDUCTION: dict[Kind, int] = {"read": PROXY, "write": PROXY, **_BULK_COPIES, **_ASYNC_READS}
 
 # later access -> earlier access -> the channel that must order them
@@ -69,6 +92,12 @@ _CONFLICTS: dict[Kind, dict[Kind, int]] = {
     "remote reduce": _BEFORE_BULK_REDUCTION,
     "commit": {},
 }
+_CONFLICTS |= {
+    "copy": _CONFLICTS["write"],
+    "copy source": _CONFLICTS["read"],
+    "st.async": _CONFLICTS["write"],
+    "red.async": _CONFLICTS["atomic"],
+}
 # The channel in which each kind of asynchronous access becomes known to be complete.
 COMPLETES_IN: dict[Kind, int] = {**_ASYNC_READS, **_BULK_WRITES, "commit": ASYNC}
 _VERBS = {
@@ -83,10 +112,15 @@ _VERBS = {
     "bulk reduce": "asynchronous reduction",
     "remote reduce": "asynchronous reduction",
     "store source": "asynchronous read",
+    "copy": "asynchronous write",
+    "copy source": "asynchronous read",
+    "st.async": "asynchronous write",
+    "red.async": "asynchronous reduction",
 }
 # How asynchronous work in each channel is waited for.
 _AWAITED_BY = {
-    ASYNC: "that work must first be committed, and its mbarrier waited for",
+    ASYNC: "that work must first be committed, and its mbarrier or its wgmma group waited for",
+    COPIED: "that thread must first wait for its cp.async, and others then need a barrier; or else use an mbarrier",
     LANDED: "the phase of the mbarrier that counts its bytes must first be waited for",
     BULK_READ: "that thread must first commit the copy and run cp.async.bulk.wait_group; others then need a barrier",
     BULK_WRITTEN: (
@@ -211,7 +245,7 @@ def record(
     at: Array,
     size: int,
     data: Bits | None = None,
-    agent: int | None = None,
+    agent: Array | int | None = None,
 ) -> None:
     """Records an access to `size` bytes `at` each thread's address, and reports it if it races with an earlier one.
 
@@ -294,7 +328,11 @@ def _report_race(
         return machine.clocks.ordered(in_channel, access.threads[ours], agents, earlier.time)
 
     rule, missing = hazards.RACE, "no barrier lies between them"
-    if channel in _AWAITED_BY:
+    if channel == COPIED_PROXY and not ordered(COPIED).all():
+        channel = COPIED
+    if channel == COPIED_PROXY:
+        rule, missing = hazards.MISSING_PROXY_FENCE, "no fence.proxy.async follows the wait for that copy"
+    elif channel in _AWAITED_BY:
         rule, missing = hazards.NOT_AWAITED, _AWAITED_BY[channel]
     elif earlier is access:
         missing = "their values differ"

@@ -90,7 +90,7 @@ class Warpgroups:
         for warp in warps:
             if len(self._commits[warp]) < count:
                 return f"the warp of {machine.name_thread(warp)}, in its warpgroup, to commit wgmma group {count}"
-        known = np.zeros_like(machine.clocks.release(threads[:1]))
+        known = machine.clocks.blank()
         for warp in warps:
             known[ASYNC, warp] = committed = self._commits[warp][count - 1]
             machine.complete("wgmma", warp, issued_by=committed)

@@ -10,6 +10,8 @@ from layoutalg.sim.machine.state import grouped
 from layoutalg.sim.machine.values import Array
 from layoutalg.sim.ptx import (
     accesses,
+    calls,
+    cancelling,
     collectives,
     conversions,
     floats,
@@ -18,6 +20,7 @@ from layoutalg.sim.ptx import (
     products,
     synchronisation,
     tensor,
+    thread_copies,
     tma,
 )
 from layoutalg.sim.ptx.decoding import FLOATS, Builder, Decoder, Instruction, Step
@@ -73,14 +76,8 @@ def _exit(op: Decoder) -> Step:
 
 
 def _trap(op: Decoder) -> Step:
-    """A call is refused only if it is made: kernels hold those of assertions and of rare slow paths."""
-    op.maybe("uni")
-    aborts = op.name == "trap" or "__assertfail" in op.statement.operands
-
     def step(run: Run) -> None:
-        if aborts:
-            raise run.machine.error(TRAP, run.active[0], "it aborts the kernel")
-        raise run.machine.error(UNSUPPORTED, run.active[0], "function calls are not simulated")
+        raise run.machine.error(TRAP, run.active[0], "it aborts the kernel")
 
     return step
 
@@ -95,9 +92,11 @@ _BUILDERS: dict[str, Builder] = {
     "bra": _branch,
     "brx.idx": _switch,
     **dict.fromkeys(("ret", "exit"), _exit),
-    **dict.fromkeys(("trap", "call"), _trap),
+    "trap": _trap,
     **dict.fromkeys(("setmaxnreg", "nanosleep", "prefetch", "griddepcontrol"), _hint),
     **accesses.BUILDERS,
+    **calls.BUILDERS,
+    **cancelling.BUILDERS,
     **collectives.BUILDERS,
     **conversions.BUILDERS,
     **integers.BUILDERS,
@@ -105,6 +104,7 @@ _BUILDERS: dict[str, Builder] = {
     **products.BUILDERS,
     **synchronisation.BUILDERS,
     **tensor.BUILDERS,
+    **thread_copies.BUILDERS,
     **tma.BUILDERS,
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from layoutalg.sim.machine.clocks import WARP
+from layoutalg.sim.machine.thread_copies import ThreadCopies
 from layoutalg.sim.machine.tmem import Tmem
 from layoutalg.sim.machine.values import Array, Bits, tracked
 from layoutalg.sim.machine.wgmma import Warpgroups
@@ -34,6 +35,8 @@ class Run:
         self.loading: set[Register] = set()  # written by tcgen05.ld, which may complete late
         self.registers: dict[Register, Bits] = {}
         self.warpgroups = Warpgroups(self.cluster)
+        self.copies = ThreadCopies(self.cluster)
+        self.refused_ctas: set[int] = set()  # those that have seen a try_cancel fail
         self.in_flight: InFlight | None = None  # from the first wgmma instruction on
 
     @property
