@@ -264,7 +264,8 @@ def record(
                 else:
                     _report_race(machine, memory, kind, access, earlier_kind, conflict)
     if agent is not None:  # no barrier settles a copy
-        access = access._replace(threads=np.full(len(at), agent), settled=0, issuer=int(threads[0]))
+        issuer = None if agent is threads else int(threads[0])
+        access = access._replace(threads=np.full(len(at), agent), settled=0, issuer=issuer)
     if kind not in memory.histories:
         memory.histories[kind] = History(len(memory.data), clocks.threads)
     if kind == "write":

@@ -18,6 +18,7 @@ from layoutalg.diagnostics import LayoutError, Problem, Report, catalogue
 from layoutalg.diagnostics.arguments import flag, integer, sequence, shown, suggestion
 from layoutalg.diagnostics.rules.hazards import PTX_SYNTAX
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, UNKNOWN_NAME
+from layoutalg.hardware.torch_tensors import from_torch
 from layoutalg.sim.machine.findings import Findings
 from layoutalg.sim.machine.state import Machine, Options
 from layoutalg.sim.machine.values import Array
@@ -39,7 +40,8 @@ class Multimem:
     """An argument of `run_ptx`: a multimem address, as each device's buffer. It comes back with an axis of devices."""
 
     def __init__(self, buffers: Iterable[Any]) -> None:
-        self.buffers = [np.asarray(buffer) for buffer in buffers] if isinstance(buffers, Iterable) else []
+        given = buffers if isinstance(buffers, Iterable) else []
+        self.buffers = [np.asarray(from_torch(buffer, "a buffer", packed=True)) for buffer in given]
         if len({(buffer.shape, buffer.dtype) for buffer in self.buffers}) != 1:
             raise BAD_ARGUMENT.error("a Multimem takes one or more arrays of one shape and dtype")
 
@@ -304,6 +306,7 @@ def _by_value(value: int | float | np.generic | bytes, param: Variable, name: st
 
 
 def _array(given: Any, name: str) -> Array:
+    given = from_torch(given, name, packed=True)
     if not hasattr(given, "dtype") or not hasattr(given, "shape") or np.asarray(given).dtype.kind in "OUSmM":
         kind = type(given).__name__
         raise BAD_ARGUMENT.error(f"{name} must be an array of numbers, a number or a Multimem, not {kind}")
