@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import mmap
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -72,6 +73,7 @@ class History:
     def __init__(self, memory_bytes: int, threads: int) -> None:
         self._memory_bytes = memory_bytes
         self.log: list[Access] = []
+        self.reports: Counter[tuple[int, str]] = Counter()  # by later site and code, the conflicts that were hazards
         self._members = np.zeros(threads + 1, bool)
         self._stamps = np.zeros(0, np.int64)
         self._granule = 1 << 30

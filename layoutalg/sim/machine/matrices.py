@@ -72,7 +72,7 @@ def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_
         reason = f"has swizzle code {swizzle}, which is not 0, 1, 2, 4 or 6"
     elif descriptor & _RESERVED:
         reason = f"sets the reserved bit {(descriptor & _RESERVED).bit_length() - 1}"
-    elif version != 1 and (version or machine.strict) and "tcgen05" in machine.features:  # JAX leaves it 0
+    elif version > 1 and "tcgen05" in machine.features:
         reason = f"has {version} in bits 46 to 48, which must hold 1"
     elif swizzle == ATOMS_32B and not mn_major:
         reason = "swizzles 32-byte atoms, which a K-major matrix cannot"
@@ -82,6 +82,9 @@ def _check(machine: Machine, thread: int, name: str, operand: SharedOperand, mn_
         reason = f"starts where {UNIT * units} bytes of K run past the end of a {width}-byte swizzled row"
     if reason:
         raise illegal(machine, thread, name, operand, reason)
+    if not version and machine.strict and "tcgen05" in machine.features:  # JAX leaves it 0
+        message = f"the descriptor of {name}, {descriptor:#018x}, has 0 in bits 46 to 48, which must hold 1"
+        machine.report(ILLEGAL_DESCRIPTOR, thread, message)
     if absolute:
         machine.require("an absolute leading offset", thread)
     if descriptor >> 49 & 7:

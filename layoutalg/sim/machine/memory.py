@@ -128,6 +128,9 @@ _AWAITED_BY = {
         "a barrier"
     ),
 }
+# Searching the log is slow, and only a hazard needs it. So an instruction that has had this many with one kind of
+# access is no longer compared with that kind; or, if they were missing fences, no longer for those.
+_ENOUGH_REPORTS = 64
 WIDEST = 32
 _UNITS = {size: np.dtype(f"u{size}" if size <= 8 else f"V{size}") for size in (1, 2, 4, 8, 16, WIDEST)}
 _ALL_DEFINED = {size: np.full(size, 0xFF, np.uint8).view(unit) for size, unit in _UNITS.items()}
@@ -256,7 +259,7 @@ def record(
     clocks = machine.clocks
     access = Access(threads, at, size, clocks.now, machine.site, clocks.base, clocks.settled, data)
     for earlier_kind in _CONFLICTS[kind]:
-        if earlier_kind in memory.histories:
+        if earlier_kind in memory.histories and not _has_raced_enough(memory.histories[earlier_kind], machine.site):
             channel = _channel(machine, memory, kind, earlier_kind)
             for conflict in memory.histories[earlier_kind].conflicts(access, clocks, channel):
                 if kind == earlier_kind == "bulk store":
@@ -274,18 +277,31 @@ def record(
         memory.histories[kind].log.append(access)
 
 
+def _has_raced_enough(history: History, site: int) -> bool:
+    reports = history.reports
+    if not reports:
+        return False
+    return reports[site, hazards.RACE.code] + reports[site, hazards.NOT_AWAITED.code] >= _ENOUGH_REPORTS
+
+
 def _channel(machine: Machine, memory: ByteMemory, kind: Kind, earlier_kind: Kind) -> int:
     channel = _CONFLICTS[kind][earlier_kind]
-    if channel != PROXY:
+    if channel not in (PROXY, COPIED_PROXY):
         return channel
-    if earlier_kind == "read" and not machine.strict:  # JAX refills a buffer that it has read with no proxy fence
+    is_known = memory.histories[earlier_kind].reports[machine.site, hazards.MISSING_PROXY_FENCE.code] >= _ENOUGH_REPORTS
+    if channel == COPIED_PROXY:
+        return COPIED if is_known else channel
+    if earlier_kind == "read" and (is_known or not machine.strict):  # JAX refills a buffer with no proxy fence
         return READ
+    if is_known:
+        return PLAIN
     return GLOBAL_PROXY if memory.space == "global" else PROXY
 
 
 def _record_write(machine: Machine, memory: ByteMemory, access: Access) -> None:
     history = memory.histories["write"]
     follows_others, overlaps_itself = history.add_write(access, machine.clocks)
+    follows_others = follows_others and not _has_raced_enough(history, machine.site)
     conflicts = list(history.search(access, machine.clocks, PLAIN)) if follows_others else []
     if overlaps_itself:
         # Comparing each row with one other at its address is enough to show that all agree.
@@ -350,4 +366,5 @@ def _report_race(
     address = max(access.starts[ours[0]], earlier.starts[theirs[0]])
     later = f"its {_VERBS[kind]} of {memory.name_address(address)}"
     former = _VERBS[earlier_kind] + ("" if channel == LANDED else f" by {machine.name_thread(other[0], earlier.base)}")
+    memory.histories[earlier_kind].reports[machine.site, rule.code] += 1
     machine.report_unordered(rule, thread[0], later, former, earlier.site, missing)

@@ -211,11 +211,13 @@ class Tmem:
     def _lane_of(self, thread: int, operand: TmemOperand, lanes: int) -> int:
         machine, lane = self.machine, operand.lane
         quarter = thread % machine.cta_threads % LANES
-        if lane < WARP and not machine.strict:  # JAX gives all four warps the address of the first quarter
-            lane += quarter
         if lane - lane % WARP != quarter:
             message = f"address {operand.address:#x} is in lane {lane}; its warp has lanes {quarter} to {quarter + 31}"
-            raise machine.error(hazards.WRONG_QUARTER, thread, message)
+            if lane >= WARP:
+                raise machine.error(hazards.WRONG_QUARTER, thread, message)
+            if machine.strict:  # JAX gives all four warps the address of the first quarter
+                machine.report(hazards.WRONG_QUARTER, thread, message)
+            lane += quarter
         if lane % lanes:
             message = f"address {operand.address:#x} is in lane {operand.lane}, which is not a multiple of {lanes}"
             raise machine.error(hazards.MISALIGNED, thread, message)

@@ -1,10 +1,12 @@
 """A run lists each distinct hazard with its source lines, and counts what a profiler would."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import layoutalg as la
-from layoutalg.sim.machine.findings import MOST_LISTED
+from layoutalg.sim.machine.findings import MOST_LISTED, Findings
 from ptx_kernels import kernel
 
 _PUT = "shl.b32 r1, t, 2; st.shared.b32 [r1], t;"
@@ -25,6 +27,17 @@ def test_each_distinct_hazard_is_listed_once_in_the_order_found():
     assert report_of(body, grid=2).codes == ("race", "read-of-unwritten-memory")
     assert report_of(body, ignore=["race"]).codes == ("read-of-unwritten-memory",)
     la.sim.run_ptx(kernel(body), _OUT, 64, ignore={"race", "read-of-unwritten-memory"})
+
+
+def test_a_loop_that_races_is_searched_only_until_that_is_plain():
+    loop = "mov.b32 r5, 0; again: {} add.u32 r5, r5, 1; setp.lt.u32 p0, r5, {}; @p0 bra again;"
+
+    def reports(turns):
+        with mock.patch.object(Findings, "add", autospec=True, side_effect=Findings.add) as add:
+            assert report_of(loop.format(f"{_PUT}\n{_SWAP}", turns)).codes == ("race", "race")
+        return add.call_count
+
+    assert reports(20) == reports(200)
 
 
 def test_what_stops_a_kernel_comes_last_and_cannot_be_waived():
