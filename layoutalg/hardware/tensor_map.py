@@ -41,6 +41,20 @@ _L2_PROMOTIONS = (None, 64, 128, 256)
 _FILLS = ("zero", "nan")
 
 
+def bulk_reduction_type(reduce: str, dtype: str, with_map: bool) -> str | None:
+    """The PTX type in which TMA does this reduction to global memory, or None if it cannot.
+
+    >>> bulk_reduction_type("xor", "s32", with_map=True), bulk_reduction_type("add", "f64", with_map=True)
+    ('b32', None)
+    """
+    if dtype in ("u32", "s32", "u64", "s64"):
+        if reduce in ("and", "or", "xor"):
+            return f"b{dtype[1:]}"
+        return "u64" if (reduce, dtype) == ("add", "s64") else dtype
+    sums = ("f16", "bf16", "f32") if with_map else ("f16", "bf16", "f32", "f64")
+    return dtype if dtype in {"add": sums, "min": sums[:2], "max": sums[:2]}.get(reduce, ()) else None
+
+
 def _bytes_or_none(what: str, *meaning_none: int) -> dict[str, Any]:
     def convert(value: Any) -> int | None:
         return None if value is None or integer(value, what) in meaning_none else integer(value, what)

@@ -59,6 +59,7 @@ Num = Annotated[int, (1, 2, 4, 8, 16, 32, 64, 128)]
 Column = Annotated[int, range(TMEM_COLUMNS)]
 Columns = Annotated[int, (32, 64, 128, 256, 512)]
 
+MOST_PENDING_GROUPS = 63
 _ROWS_A_REGISTER = 8  # of ldmatrix and stmatrix
 _SHAPE_FIELDS = 0x1F7E0000  # M and N, in an instruction descriptor
 _TENSOR_CORE = Proxy.ASYNC, Completion.COMMIT
@@ -602,7 +603,7 @@ class BulkWait(Instruction):
     """Waits for all the thread's groups but the newest `pending`. With `read`, only until their sources are read."""
 
     NAME = "cp.async.bulk.wait_group"
-    pending: Annotated[int, range(64)] = 0
+    pending: Annotated[int, range(MOST_PENDING_GROUPS + 1)] = 0
     read: bool = False
 
 

@@ -11,13 +11,26 @@ from layoutalg._pickles import GAINED
 from layoutalg.ir import instructions
 from layoutalg.ir.index import Binary, Lookup, Variable
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Operation
+from layoutalg.ir.operations import Copy, Operation
 from layoutalg.tiles import GmemTile, SmemTile, Tile
 
 if TYPE_CHECKING:
     from layoutalg.ir.plan import Plan
 
-FORMAT, VERSION = "layoutalg.plan", 1
+FORMAT, VERSIONS = "layoutalg.plan", (1, 2)
+
+
+def version_of(plan: Plan) -> int:
+    """The first version that can hold the plan, so that as many releases as possible can read it."""
+    by_tma = any(isinstance(op, Copy) and op.via == "tma" for op in plan.operations)
+    records = (plan.program, *plan.operations, *plan.instructions)
+    by_tma = by_tma or any(map(instructions.uses_tma, plan.instructions))
+    return 2 if by_tma or any(op.flags for op in plan.operations) or any(map(_has_gained, records)) else 1
+
+
+def _has_gained(record: Any) -> bool:
+    gained = (field for field in attrs.fields(type(record)) if field.metadata == GAINED)
+    return any(getattr(record, field.name) != field.default for field in gained)
 
 
 def write(plan: Plan) -> str:
@@ -26,7 +39,7 @@ def write(plan: Plan) -> str:
     listed = program.pop("instructions")
     document = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": version_of(plan),
         **program,
         "tiles": [_whole_tile(tile) for tile in tiles.values()],
         "operations": [_plain(op) for op in plan.operations],

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
+from layoutalg._pickles import GAINED, gained_fields
 from layoutalg.diagnostics.arguments import choose, flag, integer, shown
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.ir.index import CTA, THREAD, Variable
@@ -154,11 +155,15 @@ class Operation:
         return _Printer([self]).operation(self)
 
 
+@gained_fields
 @attrs.frozen(repr=False, eq=False)
 class Copy(Operation):
     """`dst[i] = src[i]`, or `dst[i] = reduce(dst[i], src[i])`, once for each logical element.
 
-    Shared memory to TMEM means `tcgen05.cp`, unless `via="registers"`. Every other copy goes through registers.
+    Shared memory to TMEM means `tcgen05.cp`, unless `via="registers"`. Every other copy goes through registers,
+    unless `via="tma"`, which joins global and shared memory. Two kinds of TMA load are for a pair of CTAs. With
+    `multicast` each CTA loads half of the tile, and both get all of it. With `leader` both CTAs' bytes are counted at
+    the even one's mbarrier, so that it alone waits.
     """
 
     ROLES = ("src", "dst")
@@ -166,7 +171,14 @@ class Copy(Operation):
     src: Tile
     dst: Tile
     reduce: str | None = attrs.field(default=None, **_one_of(REDUCTIONS, "reduction", {"sum": "add"}))
-    via: str | None = attrs.field(default=None, **_one_of(("registers",), "route"))
+    via: str | None = attrs.field(default=None, **_one_of(("registers", "tma"), "route"))
+    multicast: bool = attrs.field(default=False, kw_only=True, metadata=GAINED, **_flag("multicast"))
+    leader: bool = attrs.field(default=False, kw_only=True, metadata=GAINED, **_flag("leader"))
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if (self.multicast or self.leader) and self.via != "tma":
+            raise BAD_ARGUMENT.error(f'{"multicast" if self.multicast else "leader"}=True needs via="tma"')
 
     def _accumulates(self) -> bool:
         return self.reduce is not None
@@ -291,6 +303,15 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel([{', '.join(map(_Printer(self.ops).operation, self.ops))}])"
+
+
+def cta_group_of(ops: Iterable[Operation]) -> int:
+    """A program is for a pair of CTAs if any of its operations is, or if any tile is split between two."""
+    for op in ops:
+        for_pair = op.cta_group == 2 if isinstance(op, Mma) else isinstance(op, Copy) and (op.multicast or op.leader)
+        if for_pair or any(tile.storage.cta_split is not None for tile in op.tiles.values()):
+            return 2
+    return 1
 
 
 def inputs_of(op: Operation) -> list[Tile]:

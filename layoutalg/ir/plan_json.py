@@ -5,7 +5,7 @@ from __future__ import annotations
 import attrs
 
 from layoutalg.diagnostics.rules.kernels import PLAN_FORMAT
-from layoutalg.ir.json_writer import FORMAT, VERSION
+from layoutalg.ir.json_writer import FORMAT, VERSIONS, version_of
 from layoutalg.ir.operations import Kernel
 from layoutalg.ir.plan import Plan, Step
 from layoutalg.ir.program import Program
@@ -21,8 +21,8 @@ def read(text: str | bytes) -> Plan:
     document = parsed(text)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise PLAN_FORMAT.error(f'the JSON is not a plan: it lacks "format": "{FORMAT}"')
-    if (version := document.get("version")) != VERSION or type(version) is not int:
-        raise PLAN_FORMAT.error(f"the plan has version {version!r}, and this release reads version {VERSION}")
+    if (version := document.get("version")) not in VERSIONS or type(version) is not int:
+        raise PLAN_FORMAT.error(f"the plan has version {version!r}, and this release reads 1 to {VERSIONS[-1]}")
     for key in (*_PROGRAM_KEYS, "tiles", "operations", "steps"):
         if key not in document:
             raise PLAN_FORMAT.error(f'the plan lacks "{key}"')
@@ -35,4 +35,6 @@ def read(text: str | bytes) -> Plan:
         raise PLAN_FORMAT.error(f"standalone is false, which allows one operation, and the plan has {len(ops)}")
     plan = Plan(Kernel(ops) if program.standalone else ops[0], program, steps)
     validate(plan)
+    if version != (needed := version_of(plan)):
+        raise PLAN_FORMAT.error(f"the plan has version {version}, and a plan with its contents has version {needed}")
     return plan

@@ -111,7 +111,8 @@ def _operation(arguments: dict[str, Any], tiles: dict[str, Tile], where: str) ->
     check_keys(kind, arguments, where)
     for role in kind.ROLES:
         if arguments.get(role) is not None:
-            arguments[role] = _view(typed(_StoredView, arguments[role], f"{where}.{role}"), tiles, f"{where}.{role}")
+            stored = typed(_StoredView, arguments[role], f"{where}.{role}")
+            arguments[role] = _view(stored, tiles, f"{where}.{role}", may_overhang=arguments.get("via") == "tma")
     if isinstance(arguments.get("accumulate"), str):
         arguments["accumulate"] = Variable(arguments["accumulate"])
     with _blaming(where):
@@ -119,13 +120,16 @@ def _operation(arguments: dict[str, Any], tiles: dict[str, Tile], where: str) ->
     return op
 
 
-def _view(view: _StoredView, tiles: dict[str, Tile], where: str) -> Tile:
+def _view(view: _StoredView, tiles: dict[str, Tile], where: str, may_overhang: bool) -> Tile:
     if view.tile not in tiles:
         raise refusal(f"{where}.tile", view.tile, "the name of an entry of tiles")
     tile, axes = tiles[view.tile], [span.axis for span in view.spans]
     if sorted(axes) != list(range(len(tile.shape))):
         raise refusal(f"the list of axes in {where}.spans", axes, f"an order of the tile's {len(tile.shape)} axes")
     tile = tile.transpose(*axes)
+    if may_overhang and isinstance(tile, GmemTile):
+        reaches = (span.start + span.size + (span.dynamic.max_start if span.dynamic else 0) for span in view.spans)
+        tile = tile.extended(tuple(map(max, reaches, tile.shape)))
     for at, span in enumerate(view.spans):
         before, moving, extent = (slice(None),) * at, span.dynamic, tile.shape[at]
         if not 0 <= span.start < span.start + span.size <= extent:  # a slice would count from the end, or be clipped

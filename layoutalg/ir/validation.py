@@ -15,6 +15,7 @@ from typing import Any
 import attrs
 
 from layoutalg.diagnostics.rules.kernels import PLAN_FORMAT
+from layoutalg.hardware.dtypes import dtype_of
 from layoutalg.hardware.memory import (
     LANES,
     TMEM_COLUMN_ALIGNMENT,
@@ -24,13 +25,15 @@ from layoutalg.hardware.memory import (
     WORD_BITS,
 )
 from layoutalg.hardware.targets import TARGETS
+from layoutalg.hardware.tensor_map import PADDED_ALIGNMENT, TensorMap
 from layoutalg.ir import instructions as ir
+from layoutalg.ir.alignments import buffer_alignments
 from layoutalg.ir.index import Binary, Lookup, Variable
 from layoutalg.ir.index_validation import Domain
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Mma, inputs_of, run_time_values
+from layoutalg.ir.operations import cta_group_of, inputs_of, run_time_values
 from layoutalg.ir.plan import Plan
-from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
+from layoutalg.ir.program import CONTROL, LOADS, MBARRIER, SCRATCH, Binding, Buffer, Program
 from layoutalg.ir.typed_json import one_of, refusal, within
 from layoutalg.ir.warps import warps_of
 from layoutalg.tiles import GmemTile, SmemTile, Tile
@@ -62,11 +65,12 @@ def validate_signature(plan: Plan) -> None:
     """The part of `validate` that reads no instruction: the program's threads, buffers and fragments fit its tiles."""
     program, operands = plan.program, [tile for op in plan.operations for tile in op.tiles.values()]
     one_of(tuple(TARGETS), program.target, "target")
-    paired = any(isinstance(op, Mma) and op.cta_group == 2 for op in plan.operations)
-    _require("cta_group", program.cta_group, 1 + (paired or any(tile.cta_split is not None for tile in operands)))
+    _require("cta_group", program.cta_group, cta_group_of(plan.operations))
     _require("variables", list(program.variables), list(run_time_values(plan.operations)))
     _require("warps", program.warps, warps_of(plan.operations))
-    _check_buffers(program, {name_of(tile): tile for tile in operands if tile.memory != "registers"})
+    in_memory = {name_of(tile): tile for tile in operands if tile.memory != "registers"}
+    _check_buffers(program, in_memory, buffer_alignments(plan.operations))
+    _check_tensor_maps(program)
     _check_fragments(plan)
 
 
@@ -79,10 +83,12 @@ def _names(entries: Sequence[Buffer | Binding]) -> list[str]:
     return [entry.name for entry in entries]
 
 
-def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
+def _check_buffers(program: Program, tiles: dict[str, Tile], alignments: dict[str | None, int]) -> None:
     """The order counts, since it is the order of a generated function's parameters."""
     names = _names(program.buffers)
-    extras = (name for name in (CONTROL if program.standalone else MBARRIER, SCRATCH) if name in names)
+    extras = (
+        name for name in ((CONTROL, LOADS, SCRATCH) if program.standalone else (MBARRIER, SCRATCH)) if name in names
+    )
     _require("the list of names in buffers", names, [*tiles, *extras])
     shared: list[tuple[int, int, str]] = []
     for at, buffer in enumerate(program.buffers):
@@ -92,7 +98,7 @@ def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
         if buffer.name == MBARRIER:
             alignment = _MBARRIER_BYTES
         if isinstance(tile, GmemTile | SmemTile):
-            alignment = tile.alignment
+            alignment = alignments[buffer.name]
         _require(f"{where}.alignment", buffer.alignment, alignment)
         if buffer.space == "tmem":
             lane, column = divmod(buffer.offset, 1 << 16)
@@ -113,6 +119,32 @@ def _check_buffers(program: Program, tiles: dict[str, Tile]) -> None:
     for (_, stop, first), (start, _, second) in pairwise(sorted(shared)):
         if start < stop:
             raise PLAN_FORMAT.error(f"{second}.offset is {start}, inside {first}, which ends at byte {stop}")
+
+
+def _check_tensor_maps(program: Program) -> None:
+    """Each is one that the driver takes, of the plain kind that backends encode, and that the boxes name rightly."""
+    buffers = {buffer.name: buffer for buffer in program.buffers if buffer.space == "global"}
+    for at, binding in enumerate(program.tensor_maps):
+        where, given = f"tensor_maps[{at}]", binding.map
+        if binding.buffer not in buffers:
+            raise refusal(f"{where}.buffer", binding.buffer, "the name of a global buffer")
+        if problems := given.check(program.target).problems:
+            raise PLAN_FORMAT.error(f"{where}.map breaks the rule {problems[0].code}: {problems[0].message}")
+        within(range(buffers[binding.buffer].size), given.address, f"{where}.map.address")
+        if buffers[binding.buffer].alignment < (needed := PADDED_ALIGNMENT if given.padded else VECTOR_BYTES):
+            raise refusal(f"{where}.buffer", binding.buffer, f"a buffer with an alignment of {needed}")
+        if given.dtype == "tf32" or (dtype_of(given.dtype).bits < 8 and not given.padded):
+            raise refusal(f"{where}.map.dtype", given.dtype, "a padded type, or one of whole bytes that is not tf32")
+        for name in ("flip", "steps", "interleave", "l2_promotion", "fill", "flush_to_zero"):
+            _require(f"{where}.map.{name}", getattr(given, name), attrs.fields_dict(TensorMap)[name].default)
+    for at, instruction in enumerate(program.instructions):
+        if isinstance(instruction, ir.TensorLoad | ir.TensorStore):
+            name = "source" if isinstance(instruction, ir.TensorLoad) else "destination"
+            box, where = getattr(instruction, name), f"instructions[{at}].{name}"
+            if box.map not in range(len(program.tensor_maps)):
+                raise refusal(f"{where}.map", box.map, f"the index of one of the {len(program.tensor_maps)} maps")
+            _require(f"{where}.buffer", box.buffer, program.tensor_maps[box.map].buffer)
+            _require(f"the length of {where}.coordinates", len(box.coordinates), program.tensor_maps[box.map].map.rank)
 
 
 def _check_fragments(plan: Plan) -> None:
@@ -179,6 +211,9 @@ class _Instructions:
     def _check_field(self, value: Any, where: str) -> None:
         if isinstance(value, Variable | Binary | Lookup):
             self._domain.check(value, where)
+        elif isinstance(value, ir.TensorBox):
+            for at, coordinate in enumerate(value.coordinates):
+                self._domain.check(coordinate, f"{where}.coordinates[{at}]")
         elif isinstance(value, ir.Address):
             if value.buffer not in self._buffers:
                 raise refusal(f"{where}.buffer", value.buffer, "the name of an entry of buffers")
@@ -204,6 +239,12 @@ class _Instructions:
             case ir.Load() | ir.Store() | ir.Reduce():
                 if instruction.size > (alignment := self._buffers[instruction.address.buffer].alignment):
                     raise refusal(f"{where}.size", instruction.size, f"at most its buffer's alignment, {alignment}")
+            case ir.TensorLoad(multicast=True, leader=True):
+                raise refusal(f"{where}.leader", True, "false beside multicast")
+            case ir.TensorLoad(multicast=True) | ir.TensorLoad(leader=True) | ir.BulkLoad(multicast=True):
+                _require(f"cta_group, which {where} takes to be 2,", self._program.cta_group, 2)
+            case ir.BulkStore() if (instruction.reduce is None) != (instruction.dtype is None):
+                raise refusal(f"{where}.dtype", instruction.dtype, "given with reduce, and only then")
             case ir.Barrier("cluster") if self._program.cta_group == 1:
                 raise refusal(f"{where}.scope", "cluster", '"warpgroup" where cta_group is 1')
             case ir.TmemLocate():  # the address would not outlive a branch

@@ -20,7 +20,7 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import WARPS
 from layoutalg.hardware.targets import target_of
 from layoutalg.ir.naming import with_names
-from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.ir.operations import Kernel, Operation, cta_group_of
 from layoutalg.ir.warps import warps_of
 from layoutalg.planning import kernel_rules, placement
 from layoutalg.planning.lowerings.base import Setting
@@ -57,7 +57,7 @@ def check(op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int
             # Autotuners check MMAs by the thousand, so placing their buffers is skipped where it cannot matter.
             lowering, chip = lowering_of(op), target_of(target)
             if not lowering.USES_SCRATCH and placement.surely_fits(op, chip):
-                problems = lowering.check(op, Setting(chip, kernel_rules.cta_group_of([op]), WARPS, scratch=0)).problems
+                problems = lowering.check(op, Setting(chip, cta_group_of([op]), WARPS, scratch=0)).problems
                 return _report(problems, target, None) if problems else Report()
         return settle(op, target, scratch_bytes).report
     except LayoutError as error:
@@ -74,7 +74,7 @@ def settle(op: Operation | Kernel, target: str, scratch_bytes: int | None, barri
     ops = operations_of(named)
     problems = list(kernel_rules.name_problems(ops))
     places = placement.place(ops, chip, problems, standalone=isinstance(op, Kernel), barrier=barrier)
-    setting = Setting(chip, kernel_rules.cta_group_of(ops), warps_of(ops), scratch=min(limit, len(places.free)))
+    setting = Setting(chip, cta_group_of(ops), warps_of(ops), scratch=min(limit, len(places.free)))
     if unrunnable := list(kernel_rules.warp_problems(ops)):  # the lowerings take the number of warps as settled
         return Settled(named, setting, places, [], _report(problems + unrunnable, target, scratch_bytes))
     choices = [lowering_of(given).check(given, setting) for given in operations_of(op)]

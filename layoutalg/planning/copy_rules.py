@@ -8,12 +8,13 @@ from math import prod
 from layoutalg import algebra
 from layoutalg.diagnostics import Fix, Problem
 from layoutalg.diagnostics.rules import copies as rules
+from layoutalg.diagnostics.rules.tma import EDGE
 from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.hardware.reductions import reduction_forms
 from layoutalg.ir.operations import Copy, ReduceLoad
 from layoutalg.planning import points
 from layoutalg.tiles import GmemTile, SmemTile, Tile
-from layoutalg.tiles.tile import is_whole, label, may_overlap
+from layoutalg.tiles.tile import is_whole, label, may_overlap, overhangs
 
 MAX_ELEMENTS = 1 << 20
 MAX_GLOBAL = 1 << 40  # bytes, and elements
@@ -39,6 +40,9 @@ def pairing_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
     for role, tile in op.tiles.items():
         if excess := _excess(tile):
             yield rules.COPY_TOO_LARGE.problem(f"{label(tile, role)} {excess}")
+        if overhangs(tile) and not (isinstance(op, Copy) and op.via == "tma"):
+            message = f"{label(tile, role)} reaches past its tile of shape {tile.storage.shape}"
+            yield EDGE.problem(message, lambda: [Fix('use via="tma"', op.replace(via="tma"))])
 
 
 def _reshaped(op: Copy | ReduceLoad) -> Iterator[Fix]:
@@ -77,9 +81,13 @@ def _global_excess(tile: GmemTile) -> str:
     for moving in (span.dynamic for span in tile.spans if span.dynamic):
         if moving.max_start >= MAX_SPAN:
             return f"has starts of {moving.name!r} up to {moving.max_start}, and the limit is {MAX_SPAN - 1}"
-    if nbytes > MAX_SPAN and (apart := points.spread(tile) * tile.storage.element.bits // 8) >= MAX_SPAN:
+    if nbytes > MAX_SPAN and (apart := points.spread(_within_edges(tile)) * tile.storage.element.bits // 8) >= MAX_SPAN:
         return f"has elements {apart} bytes apart, and the limit for one copy is {MAX_SPAN - 1}: copy it in slices"
     return ""
+
+
+def _within_edges(tile: GmemTile) -> GmemTile:
+    return tile[tuple(slice(max(min(s.size, tile.storage.shape[s.axis] - s.start), 1)) for s in tile.spans)]
 
 
 def operand_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
@@ -94,7 +102,7 @@ def operand_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
         yield rules.DESTINATION_OVERLAPS.problem(
             f"the layout of {label(dst, 'the destination')} puts two elements in one place", lambda: _spread_out(op)
         )
-    if dst.storage.splat and not _excess(src) and (reason := _not_one_value(src, dst)):
+    if dst.storage.splat and not (_excess(src) or overhangs(src)) and (reason := _not_one_value(src, dst)):
         yield rules.SPLAT_DESTINATION.problem(f"{label(dst, 'the destination')} is a splat, and {reason}")
     if isinstance(op, Copy) and op.reduce:
         yield from _reduction_problems(op, op.reduce)

@@ -17,12 +17,6 @@ from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import label, renamed
 
 
-def cta_group_of(ops: Sequence[Operation]) -> int:
-    """A program is for a pair of CTAs if any of its MMAs is, or if any tile is split between two."""
-    split = [tile for op in ops for tile in op.tiles.values() if tile.storage.cta_split is not None]
-    return 2 if split else max([op.cta_group for op in ops if isinstance(op, Mma)], default=1)
-
-
 def warp_problems(ops: Sequence[Operation]) -> Iterator[Problem]:
     by_count = {tile.warps: tile for tile in reversed(spread_fragments(ops))}
     held = " and ".join(f"{label(tile, 'a fragment')} is on {count}" for count, tile in sorted(by_count.items()))

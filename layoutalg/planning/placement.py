@@ -16,6 +16,7 @@ from layoutalg.diagnostics import LayoutError, Problem
 from layoutalg.diagnostics.rules.kernels import SMEM_CAPACITY, SMEM_PINS_OVERLAP, TARGET_LACKS_TMEM
 from layoutalg.hardware.memory import BANK_BYTES, BANKS, SHARED_ALIGNMENT, TMEM_COLUMN_ALIGNMENT, TMEM_COLUMNS, round_up
 from layoutalg.hardware.targets import Target, targets_with
+from layoutalg.ir.alignments import buffer_alignments
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Operation
 from layoutalg.planning import dynamic
@@ -24,6 +25,7 @@ from layoutalg.planning.lowerings.dispatch import lowering_of
 from layoutalg.tiles import GmemTile, SmemTile, TmemTile
 
 CONTROL_BYTES = 16  # an mbarrier, and the slot that tcgen05.alloc writes
+MBARRIER_BYTES = 8
 _BANK_ROW = BANKS * BANK_BYTES  # scratch starts at bank 0
 _ENDLESS = 1 << 62
 
@@ -34,23 +36,30 @@ class Places(NamedTuple):
     tmem: Allocation
     shared: dict[str, int]
     control: int | None  # None if there is no control memory
+    loads: range  # a kernel's mbarriers for the operations that need their own
     free: range  # the longest stretch that is left for scratch
 
 
 def place(ops: Sequence[Operation], target: Target, problems: list[Problem], standalone: bool, barrier: bool) -> Places:
     """Adds to `problems`. A kernel's control memory is its own, and a bare operation's is its caller's `barrier`."""
     tmem = _place_tmem(ops, target, problems, reuse=standalone)
-    control = barrier or (standalone and any(lowering_of(op).needs_control(op) for op in ops))
+    signalling = sum(lowering_of(op).needs_mbarrier(op) for op in ops)
+    control = any(lowering_of(op).needs_control(op) for op in ops) if standalone else barrier or signalling > 0
+    alignments = buffer_alignments(ops)
     tiles = {name_of(tile): tile for op in ops for tile in op.tiles.values()}
     shared = {name: tile for name, tile in tiles.items() if isinstance(tile, SmemTile)}
 
     before = len(problems)
     gaps = _gaps_between_pins(shared, problems)
     offsets = {
-        name: _claim(gaps, tile.nbytes, tile.alignment) if tile.byte_offset is None else tile.byte_offset
-        for name, tile in sorted(shared.items(), key=lambda item: -item[1].alignment)
+        name: _claim(gaps, tile.nbytes, alignments[name]) if tile.byte_offset is None else tile.byte_offset
+        for name, tile in sorted(shared.items(), key=lambda item: -alignments[item[0]])
     }
     control_offset = _claim(gaps, CONTROL_BYTES, CONTROL_BYTES) if control else None
+    loads = range(0)
+    if standalone and signalling:
+        first = _claim(gaps, signalling * MBARRIER_BYTES, CONTROL_BYTES)
+        loads = range(first, first + signalling * MBARRIER_BYTES)
     if (end := gaps[-1].start) > target.shared_bytes:
         holders = ", ".join(f'"{name}" takes {tile.nbytes}' for name, tile in shared.items())
         problems.append(
@@ -59,7 +68,7 @@ def place(ops: Sequence[Operation], target: Target, problems: list[Problem], sta
     if len(problems) > before:
         gaps = [range(_ENDLESS)]  # so that a lack of scratch is not reported on top of its cause
     free = (range(round_up(gap.start, _BANK_ROW), min(gap.stop, target.shared_bytes)) for gap in gaps)
-    return Places(tmem, offsets, control_offset, max(free, key=len))
+    return Places(tmem, offsets, control_offset, loads, max(free, key=len))
 
 
 def _gaps_between_pins(tiles: dict[str, SmemTile], problems: list[Problem]) -> list[range]:
@@ -112,20 +121,21 @@ def surely_fits(op: Operation, target: Target) -> bool:
     sizes = [tile.nbytes + SHARED_ALIGNMENT for tile in tiles if isinstance(tile, SmemTile)]
     unpinned = {tile.storage.name or id(tile.storage) for tile in tiles if tile.storage.byte_offset is None}
     has_room = target.tcgen05 and sum(columns) <= TMEM_COLUMNS and sum(sizes) <= target.shared_bytes
-    return has_room and len(unpinned) == len(tiles) and not dynamic.variables([op])
+    return has_room and len(unpinned) == len(tiles) and not dynamic.variables([op]) and not op.flags
 
 
 def tile_buffers(ops: Sequence[Operation], places: Places) -> Iterator[ir.Buffer]:
     """A buffer for each tile in memory, with the padding that its operations' instructions reach into."""
     padding: dict[str, int] = {}
+    alignments = buffer_alignments(ops)
     for op in ops:
         for tile in op.tiles.values():
             padding[name_of(tile)] = max(padding.get(name_of(tile), 1), lowering_of(op).PADDING.get(tile.memory, 1))
     for name, tile in {name_of(tile): tile for op in ops for tile in op.tiles.values()}.items():
         if isinstance(tile, GmemTile):
-            yield ir.Buffer(name, "multimem" if tile.multimem else "global", tile.nbytes, tile.alignment)
+            yield ir.Buffer(name, "multimem" if tile.multimem else "global", tile.nbytes, alignments[name])
         elif isinstance(tile, SmemTile):
-            yield ir.Buffer(name, "shared", round_up(tile.nbytes, padding[name]), tile.alignment, places.shared[name])
+            yield ir.Buffer(name, "shared", round_up(tile.nbytes, padding[name]), alignments[name], places.shared[name])
         elif isinstance(tile, TmemTile):
             columns = round_up(owned_columns(tile), padding[name])
             yield ir.Buffer(name, "tmem", columns, TMEM_COLUMN_ALIGNMENT, places.tmem.placements[name].address)

@@ -18,16 +18,16 @@ from layoutalg.diagnostics.rules.kernels import PLAN_WRONG
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.ir import plan_json
-from layoutalg.ir.instructions import Address
+from layoutalg.ir.instructions import Address, Instruction, TensorLoad, TensorStore
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Kernel, Operation, run_time_values
 from layoutalg.ir.plan import Plan, Step
-from layoutalg.ir.program import CONTROL, MBARRIER, SCRATCH, Binding, Buffer, Program
+from layoutalg.ir.program import CONTROL, LOADS, MBARRIER, SCRATCH, Binding, Buffer, MapBinding, Program
 from layoutalg.planning import tmem_alignment
 from layoutalg.planning.checking import Settled, check, operations_of, settle
-from layoutalg.planning.lowerings.base import RegisterFile
+from layoutalg.planning.lowerings.base import Expansion, RegisterFile
 from layoutalg.planning.lowerings.dispatch import lowering_of
-from layoutalg.planning.placement import CONTROL_BYTES, tile_buffers
+from layoutalg.planning.placement import CONTROL_BYTES, MBARRIER_BYTES, tile_buffers
 from layoutalg.planning.synchronisation import synchronise
 from layoutalg.tiles import Fragment
 from layoutalg.tiles.tile import is_whole
@@ -38,8 +38,6 @@ from layoutalg.verify.trials import verify
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
-_MBARRIER_BYTES = 8
-
 
 def plan(
     op: Operation | Kernel, *, target: str = "sm_100a", scratch_bytes: int | None = None, barrier: bool = False
@@ -47,7 +45,8 @@ def plan(
     """Instructions that do `op`, verified on the simulator. Raises `LayoutError`, with `check`'s report, if none can.
 
     It also refuses a copy whose instructions turn out too many, which `check` cannot see. With `barrier`, a bare MMA
-    or `tcgen05.cp` arrives at its caller's mbarrier, the buffer `ir.MBARRIER`, once it has finished.
+    or `tcgen05.cp` arrives at its caller's mbarrier, the buffer `ir.MBARRIER`, once it has finished. A bare TMA
+    load always does, with its bytes.
 
     >>> from layoutalg import Copy, Fragment, TmemTile
     >>> plan(Copy(TmemTile((128, 64), "f32"), Fragment((128, 64), "f32", "TCGEN05"))).counts()
@@ -122,12 +121,18 @@ def expand(settled: Settled) -> Plan:
         written = (name_of(tile) for tile in op.writes if isinstance(tile, Fragment))
         outputs.append(tuple(Binding(name, registers.fragments[name]) for name in written))
 
-    bodies, buffers = [one.instructions for one in expansions], list(tile_buffers(ops, places))
+    maps: dict[MapBinding, int] = {}
+    bodies, buffers = [_with_maps(one, maps) for one in expansions], list(tile_buffers(ops, places))
     if places.control is not None and standalone:
         buffers.append(Buffer(CONTROL, "shared", CONTROL_BYTES, CONTROL_BYTES, places.control))
     elif places.control is not None:
-        buffers.append(Buffer(MBARRIER, "shared", _MBARRIER_BYTES, _MBARRIER_BYTES, places.control))
+        buffers.append(Buffer(MBARRIER, "shared", MBARRIER_BYTES, MBARRIER_BYTES, places.control))
         bodies = [lowering_of(ops[0]).signalling(bodies[0], Address("shared", MBARRIER, 0), setting)]
+    if places.loads:
+        buffers.append(Buffer(LOADS, "shared", len(places.loads), VECTOR_BYTES, places.loads.start))
+        for number, at in enumerate(at for at, op in enumerate(ops) if lowering_of(op).needs_mbarrier(op)):
+            own = Address("shared", LOADS, number * MBARRIER_BYTES)
+            bodies[at] = lowering_of(ops[at]).signalling(bodies[at], own, setting)
     if scratch := max(one.scratch_bytes for one in expansions):
         buffers.append(Buffer(SCRATCH, "shared", scratch, VECTOR_BYTES, places.free.start))
 
@@ -136,7 +141,21 @@ def expand(settled: Settled) -> Plan:
     frame = Program((), tuple(buffers), inputs, results, variables, target, cta_group, standalone, warps=warps)
     instructions, stops = synchronise(frame, ops, bodies, places.tmem.columns)
     steps = map(Step, stops, outputs, (tuple(one.notes) for one in expansions))
-    return Plan(named, attrs.evolve(frame, instructions=instructions), tuple(steps), report)
+    return Plan(named, attrs.evolve(frame, instructions=instructions, tensor_maps=tuple(maps)), tuple(steps), report)
+
+
+def _with_maps(expansion: Expansion, maps: dict[MapBinding, int]) -> list[Instruction]:
+    """The instructions, with their tensor maps numbered as in the program's `maps`. Equal maps become one."""
+    numbers = [maps.setdefault(binding, len(maps)) for binding in expansion.tensor_maps]
+
+    def renumbered(step: Instruction) -> Instruction:
+        if isinstance(step, TensorLoad):
+            return attrs.evolve(step, source=attrs.evolve(step.source, map=numbers[step.source.map]))
+        if isinstance(step, TensorStore):
+            return attrs.evolve(step, destination=attrs.evolve(step.destination, map=numbers[step.destination.map]))
+        return step
+
+    return list(map(renumbered, expansion.instructions))
 
 
 def _bind_inputs(op: Operation, registers: RegisterFile) -> Iterator[Binding]:

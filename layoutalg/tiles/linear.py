@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from layoutalg.algebra.digits import merge
 from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics.arguments import flag, integer, integers, shown
-from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT
+from layoutalg.diagnostics.rules.tiles import BAD_SLICE, TILE_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
 from layoutalg.hardware.memory import NO_SWIZZLE, SHARED_ALIGNMENT, SWIZZLES, VECTOR_BYTES, Swizzle, round_up
-from layoutalg.tiles.tile import Recipe, Storage, Tile, over_axes, shapes_of, upper_bound
+from layoutalg.tiles.tile import Recipe, Storage, Tile, over_axes, rebuild, shapes_of, upper_bound
 from layoutalg.tiles.views import buffer_name
 
 if TYPE_CHECKING:
@@ -174,6 +174,25 @@ class GmemTile(LinearTile):
             byte_offset=alignment % VECTOR_BYTES,  # the worst place that the pointer can have
         )
         self._fill(storage, Recipe(GmemTile, "GmemTile", arguments))
+
+    def extended(self, shape: tuple[int, ...]) -> GmemTile:
+        """This view, continued past the tile's edges to `shape`, so that a window of it can overhang a ragged edge.
+
+        Only TMA can copy such a window. What lies outside the tile is zero to a load, and is dropped by a store.
+
+        >>> GmemTile((1000, 64), "f16").extended((1024, 64))[896:]
+        GmemTile((1000, 64), 'f16').extended((1024, 64))[896:1024, :]
+        """
+        sizes = integers(shape, "the extended shape", 1)
+        if len(sizes) != len(self.shape) or any(size < span.size for size, span in zip(sizes, self.spans, strict=True)):
+            raise BAD_SLICE.error(f"a view of shape {self.shape} cannot be extended to {sizes}")
+        spans = tuple(span._replace(size=size) for span, size in zip(self.spans, sizes, strict=True))
+        for axis, (old, new) in enumerate(zip(self.spans, spans, strict=True)):
+            if old != new and (old.dynamic or old.reach < self.storage.shape[old.axis]):
+                raise BAD_SLICE.error(
+                    f"axis {axis} does not end at the tile's edge: extend first, and then slice"
+                )
+        return rebuild(type(self), self.storage, self.recipe, spans)
 
     @property
     def multimem(self) -> bool:

@@ -17,7 +17,7 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import from_raw, read_bits, require_unsigned, to_raw, write_bits
 from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, WORD_BITS
 from layoutalg.hardware.torch_tensors import from_torch
-from layoutalg.tiles.tile import Tile, is_whole, local_shape, local_spans
+from layoutalg.tiles.tile import Tile, is_whole, local_shape, local_spans, require_inside
 
 Ints = NDArray[np.int64]
 MAX_POINTS = 1 << 27
@@ -25,6 +25,7 @@ MAX_POINTS = 1 << 27
 
 def packed_values(tile: Tile) -> Ints:
     """The layout's value for each element of one CTA's part of a memory tile: an array [copy, *coordinates]."""
+    require_inside(tile)
     layout, spans = tile.storage.layout, local_spans(tile)
     if prod(local_shape(tile)) > MAX_POINTS:
         raise TOO_LARGE.error(f"a table holds at most {MAX_POINTS} elements, and this tile has {tile.size}")

@@ -113,6 +113,7 @@ class Tile:
 
         An axis that ends part of the way through a block keeps its padding.
         """
+        require_inside(self)
         whole = self.storage.layout
         offset, digits = whole.offset, []
         for span in local_spans(self):
@@ -247,9 +248,9 @@ def view_like(view: Tile, whole: TileT) -> TileT:
     spans = []
     for span in view.spans:
         extent = whole.shape[span.axis]
-        if span.size == view.storage.shape[span.axis] and not span.dynamic:
+        if span.size == view.storage.shape[span.axis] == span.reach and not span.dynamic:
             span = Span(span.axis, 0, extent)
-        elif span.reach > extent or span.axis == whole.storage.cta_split:
+        elif extent < span.reach <= view.storage.shape[span.axis] or span.axis == whole.storage.cta_split:
             raise BAD_SLICE.error(f"elements {span.start}:{span.reach} of axis {span.axis} do not fit {whole!r}")
         spans.append(span)
     return rebuild(type(whole), whole.storage, whole.recipe, tuple(spans))
@@ -279,7 +280,19 @@ def local_shape(tile: Tile) -> tuple[int, ...]:
 
 
 def is_whole(tile: Tile) -> bool:
-    return all(span.size == tile.storage.shape[span.axis] for span in tile.spans)
+    return all(span.size == tile.storage.shape[span.axis] == span.reach for span in tile.spans)
+
+
+def overhangs(tile: Tile) -> bool:
+    """Whether the view can reach past an edge of its tile, as one of `GmemTile.extended` can."""
+    return any(span.reach > tile.storage.shape[span.axis] for span in tile.spans)
+
+
+def require_inside(tile: Tile) -> None:
+    if overhangs(tile):
+        raise VIEW_HAS_NO_LAYOUT.error(
+            f"the view overhangs a tile of {tile.storage.shape}; use .parent and .box"
+        )
 
 
 def may_overlap(tile: Tile) -> bool:

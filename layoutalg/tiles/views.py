@@ -89,7 +89,8 @@ def narrow(span: Span, index: Any, axis: int) -> Span:
 def subscript(spans: tuple[Span, ...], shape: tuple[int, ...]) -> str:
     """Python source that takes the view `spans` of a tile of `shape`."""
     ordered = sorted(spans)
-    text = ""
+    extended = tuple(max(span.reach, extent) for span, extent in zip(ordered, shape, strict=True))
+    text, shape = "" if extended == shape else f".extended({extended})", extended
     fixed = [f"{s.start}:{s.reach}" if s.reach - s.start < shape[s.axis] else ":" for s in ordered]
     moving = [repr(s.dynamic._replace(size=s.size)) if s.dynamic else ":" for s in ordered]
     for indices in (fixed, moving):

@@ -15,6 +15,7 @@ contract keeps the planner's helpers out of this package and out of the simulato
 | `starts`    | Chooses the few run-time starts that then stand for all                              |
 | `accesses`  | The bytes that instructions touch, and the order of atomic updates                   |
 | `interface` | What a plan promises apart from its results                                          |
+| `bulk_copies` | TMA's byte counts and groups |
 | `running`   | `run_plan`: the same probes, on a user's arrays                                      |
 
 A new kind of operation needs its meaning in `reference`. A new instruction that touches memory needs a case in

@@ -19,7 +19,8 @@ from layoutalg.ir.program import Program
 from layoutalg.sim.machine.values import Array
 
 Starts = dict[str, int]  # the value of each run-time start, by name
-ASYNCHRONOUS = (ir.TmemCopy, ir.TmemMma)
+TENSOR_CORE = (ir.TmemCopy, ir.TmemMma)
+ASYNCHRONOUS = (*TENSOR_CORE, ir.TensorLoad, ir.TensorStore, ir.BulkLoad, ir.BulkStore)
 
 
 class Mismatch(Exception):
@@ -38,6 +39,12 @@ def addresses_of(instruction: ir.Instruction) -> list[ir.Address]:
     return [each for each in unwrapped if isinstance(each, ir.Address)]
 
 
+def box_of(instruction: ir.Instruction) -> ir.TensorBox | None:
+    if isinstance(instruction, ir.TensorLoad):
+        return instruction.source
+    return instruction.destination if isinstance(instruction, ir.TensorStore) else None
+
+
 def jumps_of(address: ir.Address) -> tuple[ir.Jump, ...]:
     return address.jumps if isinstance(address, ir.FarAddress) else ()
 
@@ -48,6 +55,8 @@ def writes_to(instruction: ir.Instruction, address: ir.Address) -> bool:
         return address == instruction.d
     if isinstance(instruction, ir.TmemCopy):
         return address.space == "tmem"
+    if isinstance(instruction, ir.TmaLoad | ir.TmaStore):
+        return (address.space == "shared") == isinstance(instruction, ir.TmaLoad)
     return not isinstance(instruction, ir.Load | ir.LoadMatrix | ir.TmemLoad | ir.TmemLoadReduce)
 
 

@@ -14,7 +14,8 @@ from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import MBARRIER, SCRATCH, Program
 from layoutalg.ir.validation import validate_signature
 from layoutalg.tiles import DynamicSlice, Fragment, Tile, TmemTile
-from layoutalg.verify.accesses import ASYNCHRONOUS, Mismatch as Mismatch, addresses_of, thread_values, with_steps
+from layoutalg.verify.accesses import TENSOR_CORE, Mismatch as Mismatch, addresses_of, thread_values, with_steps
+from layoutalg.verify.bulk_copies import check_completion
 
 
 def variables_of(plan: Plan) -> dict[str, DynamicSlice]:
@@ -31,8 +32,9 @@ def check_interface(plan: Plan) -> None:
     """A stored plan may have been edited, so its parts must first be seen to fit its operations."""
     validate_signature(plan)
     _check_sizes(plan)
+    check_completion(plan.program)
     for step, site, instruction in with_steps(plan):
-        if not _computes_as(instruction, plan.operations[step]):
+        if not _computes_as(instruction, plan.operations[step], plan.program):
             raise Mismatch(f"instruction {site} ({instruction.opcode}) does not compute what its operation does")
     if not plan.program.standalone:
         if [step.stop for step in plan.steps] != [len(plan.instructions)]:
@@ -55,7 +57,7 @@ def _check_sizes(plan: Plan) -> None:
                 raise Mismatch(f'the tile "{buffer.name}" ends past the {allocated} columns that are allocated')
 
 
-def _computes_as(instruction: ir.Instruction, op: Operation) -> bool:
+def _computes_as(instruction: ir.Instruction, op: Operation, program: Program) -> bool:
     """Two kinds of reduction agree on many numbers, so the kind is read from the instruction and not left to them."""
     if isinstance(instruction, ir.Extremum | ir.TmemLoadReduce):
         return (
@@ -64,16 +66,33 @@ def _computes_as(instruction: ir.Instruction, op: Operation) -> bool:
             and instruction.propagate_nan == op.propagate_nan
             and (isinstance(instruction, ir.Extremum) or instruction.absolute == op.absolute)
         )
+    if isinstance(instruction, ir.TmaLoad | ir.TmaStore):
+        return isinstance(op, Copy) and op.via == "tma" and _moves_as(instruction, op, program)
     if not isinstance(op, Copy) or op.reduce is None:  # narrow elements are stored by clearing and setting bits
         return not isinstance(instruction, ir.Reduce) or instruction.reduce in ("and", "or")
     if isinstance(instruction, ir.Store | ir.StoreMatrix):
         return instruction.address.buffer != op.dst.name
     if not isinstance(instruction, ir.Reduce):
         return True
+    return instruction.reduce == op.reduce and instruction.dtype.removesuffix("x2") in _types_for(op)
+
+
+def _moves_as(instruction: ir.TmaLoad | ir.TmaStore, op: Copy, program: Program) -> bool:
+    if isinstance(instruction, ir.TmaLoad):  # its caller waits, and orders the two CTAs, by what the operation says
+        to_leader = isinstance(instruction, ir.TensorLoad) and instruction.leader
+        return (instruction.multicast, to_leader) == (op.multicast, op.leader)
+    if isinstance(instruction, ir.BulkStore):
+        dtype = instruction.dtype
+    else:
+        dtype = program.tensor_maps[instruction.destination.map].map.dtype
+    return instruction.reduce == op.reduce and (op.reduce is None or dtype in _types_for(op))
+
+
+def _types_for(op: Copy) -> list[str]:
+    """The PTX types that do a copy's reduction."""
     element = op.dst.storage.element
     signless = element.category != "float" and op.reduce not in ("min", "max")
-    types = [f"{letter}{element.bits}" for letter in "bsu"] if signless else [element.name]
-    return instruction.reduce == op.reduce and instruction.dtype.removesuffix("x2") in types
+    return [f"{letter}{element.bits}" for letter in "bsu"] if signless else [element.name]
 
 
 def _check_embedding(program: Program) -> None:
@@ -84,9 +103,10 @@ def _check_embedding(program: Program) -> None:
     names, instructions = {buffer.name for buffer in program.buffers}, program.instructions
     commits = [(site, i.address, i.cta_group) for site, i in enumerate(instructions) if isinstance(i, ir.Commit)]
     closing = (len(instructions) - 1, ir.Address("shared", MBARRIER, 0), program.cta_group)
-    if commits != ([closing] if MBARRIER in names else []):
+    by_tma = any(isinstance(each, ir.MbarrierExpect) for each in instructions)  # which arrives by itself
+    if commits != ([closing] if MBARRIER in names and not by_tma else []):
         raise Mismatch("it must commit once, at its end, if it has its caller's mbarrier, and otherwise never")
-    predicates = {each.when for each in instructions if isinstance(each, (*ASYNCHRONOUS, ir.Commit))}
+    predicates = {each.when for each in instructions if isinstance(each, (*TENSOR_CORE, ir.Commit))}
     if any(issues.nonzero()[0].tolist() != [0] for issues in thread_values(program, predicates)):
         raise Mismatch("asynchronous work is not issued by the first thread alone")
     for instruction in reversed(instructions if SCRATCH in names else ()):

@@ -7,7 +7,8 @@ is arithmetic on one array and no simulation.
 
 Take the view `tile[:, j : j + 8]`, where `j` is a multiple of 8 and each 8 columns of the tile lie 256 bytes after
 the last. The starts 0, 8 and 16 move the view by 0, 256 and 512 bytes. The term `(j / 8) * 256` gains the same
-amounts, so the address above follows the view.
+amounts, so the address above follows the view. A box of a tensor map is an address too: the sum of its coordinates,
+each times its stride.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
+from layoutalg.hardware.dtypes import dtype_of
 from layoutalg.hardware.memory import WORD_BITS
 from layoutalg.ir import instructions as ir
 from layoutalg.ir.index import WORD_MASK, Binary, Index, Lookup, Variable, evaluate
@@ -27,7 +29,7 @@ from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.values import Array
 from layoutalg.tiles import Tile
 from layoutalg.tiles.views import Span
-from layoutalg.verify.accesses import addresses_of, jumps_of, writes_to
+from layoutalg.verify.accesses import addresses_of, box_of, jumps_of, writes_to
 from layoutalg.verify.interface import variables_of
 from layoutalg.verify.places import along
 
@@ -86,6 +88,7 @@ class Motion:
         self._sums: dict[tuple[Index, ...], Array] = {}
         views = {tile: None for op in plan.operations for tile in op.tiles.values() if tile.memory != "registers"}
         self._nonlinear: set[str] = set()  # the variables for which no sample will do
+        self._overhanging: dict[str, int] = {}  # for each variable, at how many starts a window overhangs
         for instruction in plan.instructions:
             self._check_form(instruction)
         for view in views:
@@ -99,10 +102,16 @@ class Motion:
         moving_buffers = {view.name for view, moves in self.moves.items() if moves}
         stops = [step.stop for step in plan.steps]
         for site, instruction in enumerate(plan.instructions):
+            step = bisect_right(stops, site)
+            tiles = plan.operations[step].tiles.values() if step < len(stops) else ()
+            if box := box_of(instruction):
+                view = next((t for t in tiles if t.name == box.buffer and self._box_follows(plan, box, t)), None)
+                if view is None:
+                    raise Unproved
+                whole = ir.Address("global", box.buffer, 0)
+                yield MovingAccess(site, step, instruction, whole, view, writes_to(instruction, whole))
             for address in addresses_of(instruction):
                 if address.buffer in moving_buffers:
-                    step = bisect_right(stops, site)
-                    tiles = plan.operations[step].tiles.values() if step < len(stops) else ()
                     view = next((t for t in tiles if t.name == address.buffer and self._follows(address, t)), None)
                     if view is None:
                         raise Unproved
@@ -120,7 +129,10 @@ class Motion:
         moving = self.variables[name]
         if name in self._nonlinear or moving.max_start <= _LINEAR_SAMPLE * moving.multiple_of:
             return self.every_start(name)
-        return np.append(np.arange(_LINEAR_SAMPLE) * moving.multiple_of, moving.max_start)
+        first = np.arange(_LINEAR_SAMPLE) * moving.multiple_of
+        # The last starts are all there if a window overhangs at them, and so is the one before those.
+        last = moving.max_start - np.arange(self._overhanging.get(name, 0) + 1) * moving.multiple_of
+        return np.union1d(first, last[last >= 0])
 
     def _moves_of(self, view: Tile) -> dict[str, Array]:
         moves = {name: moves_at(view, name, starts) for name, starts in self.samples.items()}
@@ -150,11 +162,16 @@ class Motion:
             if is_far and self._starts_in(address.offset):  # a sum that wraps, inside one that does not
                 raise Unproved
             terms = [jump.count for jump in jumps_of(address)] if is_far else _terms(address.offset)
-            for term in filter(self._starts_in, terms):
-                if len(self._names_in(term)) > 1:
-                    raise Unproved
-                if not self._is_linear(term):
-                    self._nonlinear |= self._starts_in(term)
+            self._check_terms(terms)
+        if box := box_of(instruction):
+            self._check_terms([term for coordinate in box.coordinates for term in _terms(coordinate)])
+
+    def _check_terms(self, terms: list[Index]) -> None:
+        for term in filter(self._starts_in, terms):
+            if len(self._names_in(term)) > 1:
+                raise Unproved
+            if not self._is_linear(term):
+                self._nonlinear |= self._starts_in(term)
 
     def _is_linear(self, term: Index) -> bool:
         """Whether a term of one start grows by the same amount from each start to the next."""
@@ -170,6 +187,9 @@ class Motion:
     def _check_windows(self, view: Tile) -> None:
         """All the elements of a view must move alike: the steps between them are the same at every start."""
         for span in view.spans:
+            if span.dynamic and (excess := span.reach - view.storage.shape[span.axis]) > 0:
+                name, count = span.dynamic.name, excess // span.dynamic.multiple_of + 1
+                self._overhanging[name] = max(self._overhanging.get(name, 0), min(count, MAX_LISTED))
             if span.dynamic and span.dynamic.max_start and not _has_one_stride(view, span):
                 self._nonlinear.add(span.dynamic.name)
                 digits, starts = view.storage.layout.digits[span.axis], self.every_start(span.dynamic.name)
@@ -191,6 +211,24 @@ class Motion:
                 raise Unproved from None
             self._sums[terms] = values - values[0]
         return self._sums[terms]
+
+    def gain(self, coordinate: Index, name: str) -> Array:
+        """What each sample of one start adds to a coordinate of a box."""
+        terms = tuple(term for term in _terms(coordinate) if name in self._names_in(term))
+        return self._growth(name, terms) if terms else np.zeros_like(self.samples[name])
+
+    def _box_follows(self, plan: Plan, box: ir.TensorBox, view: Tile) -> bool:
+        given = plan.program.tensor_maps[box.map].map
+        steps = [dtype_of(given.dtype).bits, *(8 * stride for stride in given.strides)]  # in bits
+        for name in self.samples:
+            gains = [self.gain(coordinate, name) for coordinate in box.coordinates]
+            if any(
+                np.ptp(gain) >> 31 or int(np.ptp(gain)) * step >> 60 for gain, step in zip(gains, steps, strict=True)
+            ):
+                return False  # it wraps
+            if np.any(sum(map(np.multiply, gains, steps)) != 8 * self.moves[view].get(name, 0)):
+                return False
+        return True
 
     def _follows(self, address: ir.Address, view: Tile) -> bool:
         """Whether each start moves the address as far as it moves the view. Offsets wrap at 32 bits; jumps do not."""

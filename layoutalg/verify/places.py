@@ -22,12 +22,23 @@ from layoutalg.tiles.tile import rebuild
 from layoutalg.tiles.views import Span
 
 MAX_ELEMENTS = 1 << 27
+_MOST_PADDED = 1 << 22  # elements: more than shared memory holds
 
 
 def at_starts(view: Tile, starts: dict[str, int]) -> Tile:
-    """The static view that `view` is at these run-time starts."""
-    spans = (Span(s.axis, s.start + starts[s.dynamic.name], s.size) if s.dynamic else s for s in view.spans)
+    """The static view that `view` is at these run-time starts, without what then overhangs its tile."""
+    spans = []
+    for span in view.spans:
+        start = span.start + (starts[span.dynamic.name] if span.dynamic else 0)
+        spans.append(Span(span.axis, start, min(span.size, view.storage.shape[span.axis] - start)))
     return rebuild(type(view), view.storage, view.recipe, tuple(spans))
+
+
+def with_padding(view: Tile) -> Tile:
+    """The static view, with the padding that follows it where it ends at its tile's edge, unless that is vast."""
+    storage, ends = view.storage, view.storage.layout.shape
+    spans = tuple(s._replace(size=ends[s.axis] - s.start) if s.reach == storage.shape[s.axis] else s for s in view.spans)
+    return rebuild(type(view), storage, view.recipe, spans) if prod(s.size for s in spans) <= _MOST_PADDED else view
 
 
 def along(tile: Tile, axis: int, coordinates: Array) -> Array:

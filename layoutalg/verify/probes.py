@@ -16,7 +16,7 @@ from layoutalg.sim.machine.values import Array
 from layoutalg.sim.plan.run import ProgramRun
 from layoutalg.tiles import GmemTile, Tile
 from layoutalg.tiles.tile import is_whole
-from layoutalg.verify.places import bit_addresses, held_elements
+from layoutalg.verify.places import bit_addresses, held_elements, with_padding
 
 DEVICES = 2  # behind a multimem pointer, unless the caller says otherwise
 _DENSE_BYTES = 16  # for each element: a buffer with more is mostly gaps
@@ -31,7 +31,8 @@ def cut(array: Array, view: Tile) -> Array:
 class Places:
     """The bit addresses of views, kept from one run to the next.
 
-    A global buffer that `tiles` cover only in part, or that is mostly gaps, gets `pages` for its views alone.
+    A global buffer that `tiles` cover only in part, or that is mostly gaps, gets `pages` for its views alone,
+    and for their padding, which TMA may load with them.
     """
 
     def __init__(self, tiles: Iterable[Tile]) -> None:
@@ -43,7 +44,7 @@ class Places:
             views.setdefault(name_of(tile), {})[tile] = None
         for name, used in views.items():
             if not any(is_whole(view) and view.nbytes <= _DENSE_BYTES * view.size for view in used):
-                tables = {view: bit_addresses(view) for view in used}
+                tables = {view: bit_addresses(view) for view in {*used, *map(with_padding, used)}}
                 spill = (0, 5) if next(iter(used)).storage.element.bits == 6 else (0,)  # it may lie in two bytes
                 pages = self.pages[name] = Pages(bits + end >> 3 for bits in tables.values() for end in spill)
                 self._tables |= {view: pages.packed(bits >> 3) << 3 | bits & 7 for view, bits in tables.items()}

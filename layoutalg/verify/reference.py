@@ -105,7 +105,18 @@ def results(op: Operation, operands: dict[str, Array]) -> dict[str, Array]:
         rows = extreme.reduce(np.abs(operands["src"]) if op.absolute else operands["src"], axis=1)
         return {"dst": operands["src"], "rows": np.where(np.isnan(rows), _NAN, rows) if op.propagate_nan else rows}
     assert isinstance(op, Copy)
-    return {"dst": _REDUCTIONS[op.reduce](operands["dst"], operands["src"]) if op.reduce else operands["src"]}
+    moved = _fitted(operands["src"], op.dst.shape)
+    return {"dst": _REDUCTIONS[op.reduce](operands["dst"], moved) if op.reduce else moved}
+
+
+def _fitted(source: Array, shape: tuple[int, ...]) -> Array:
+    """Where a window overhangs, its view has been cut at the edge. A load fills the rest with 0; a store drops it."""
+    if source.shape == shape:
+        return source
+    common = tuple(slice(min(sizes)) for sizes in zip(source.shape, shape, strict=True))
+    fitted = np.zeros(shape, source.dtype)
+    fitted[common] = source[common]
+    return fitted
 
 
 def _mma(op: Mma, operands: dict[str, Array]) -> Array:

@@ -9,6 +9,7 @@ these things can still tell two starts apart, and each asks for trials of its ow
 | An address's alignment, or its place in a swizzle  | One for each remainder of the movement                        |
 | Which of two views of one buffer an address serves | One that moves them differently                               |
 | Whether two accesses meet                          | One for each distance at which they do with no wait between   |
+| How much of a box or of a window is clipped        | Those around each change in how that grows                    |
 | The gaps around a window that is written in TMEM   | All, unless each column of the tile is like the others        |
 
 For example, a window of 4 rows that slides down a million rows of 32 bytes takes two trials: its first start and its
@@ -33,13 +34,14 @@ from layoutalg.ir.plan import Plan
 from layoutalg.sim.machine.pages import distinct
 from layoutalg.sim.machine.values import Array
 from layoutalg.tiles import Tile
-from layoutalg.verify.accesses import ASYNCHRONOUS, Mismatch, Starts, bytes_touched, size_of
+from layoutalg.verify.accesses import ASYNCHRONOUS, Mismatch, Starts, box_of, bytes_touched, size_of, thread_values
 from layoutalg.verify.interface import variables_of
 from layoutalg.verify.motion import MAX_LISTED, Motion, MovingAccess, Unproved, moves_at
 from layoutalg.verify.places import bit_addresses
 
 MAX_TRIALS = 4096
 _TMEM_ALIGNMENT = 8  # columns: the most that any instruction is known or thought to need
+_PADDED_ROW = 128  # elements
 _SWIZZLE_PERIOD = 1024  # bytes: the longest that a descriptor can name
 
 
@@ -98,7 +100,37 @@ def _requests(plan: Plan, motion: Motion) -> Iterator[Starts]:
                 names = list(motion.moves[view])
                 for values in product(*(motion.every_start(name).tolist() for name in names)):
                     yield dict(zip(names, values, strict=True))
+    for access in motion.accesses:
+        if access.address.space == "global" and (box := box_of(access.instruction)):
+            yield from _clippings(plan, motion, box, access.view)
     yield from _meetings(plan, motion)
+
+
+def _clippings(plan: Plan, motion: Motion, box: ir.TensorBox, view: Tile) -> Iterator[Starts]:
+    """Starts that show whether a box is clipped where its view overhangs, and nowhere else.
+
+    Both amounts are piecewise linear in a start. If they agree at both ends of each piece, they agree throughout.
+    """
+    given = plan.program.tensor_maps[box.map].map
+    corners = [values[:: plan.program.threads] for values in thread_values(plan.program, box.coordinates)]
+    gains = {name: [motion.gain(each, name) for each in box.coordinates] for name in motion.samples}
+    gains = {name: some for name, some in gains.items() if np.any(some)}
+    for at in range(given.rank):
+        for extreme in (np.argmin, np.argmax):
+            yield {name: int(motion.samples[name][extreme(some[at])]) for name, some in gains.items() if some[at].any()}
+    for name, some in gains.items():
+        starts = motion.samples[name]
+        amounts = [
+            np.clip(corner + gain + size - dim, 0, size)
+            for of_each_cta, gain, size, dim in zip(corners, some, given.box, given.dims, strict=True)
+            for corner in of_each_cta
+        ]
+        moving = (span for span in view.spans if span.dynamic and span.dynamic.name == name)
+        amounts += [np.maximum(starts + s.start + s.size - view.storage.shape[s.axis], 0) for s in moving]
+        bends = np.flatnonzero(np.diff(amounts, 2).any(axis=0)) + 1
+        # A row of padded elements starts on a multiple of 128, which the first step shows.
+        unaligned = np.flatnonzero(some[0] % (_PADDED_ROW if given.padded else 1))[:1]
+        yield from ({name: int(starts[at])} for at in (*bends, *unaligned))
 
 
 def _period(access: MovingAccess) -> int:
@@ -107,7 +139,8 @@ def _period(access: MovingAccess) -> int:
     swizzle = 1 << max(len(storage.layout.xor), max(storage.layout.xor, default=0).bit_length())
     if storage.memory == "tmem":
         return max(_TMEM_ALIGNMENT, swizzle // WORD_BITS)
-    needed = _SWIZZLE_PERIOD if isinstance(access.instruction, ASYNCHRONOUS) else size_of(access.instruction)
+    is_swizzled = isinstance(access.instruction, ASYNCHRONOUS) and storage.memory == "shared"
+    needed = _SWIZZLE_PERIOD if is_swizzled else size_of(access.instruction)
     return max(needed, swizzle * (8 if storage.padded else storage.element.bits) // 8)
 
 
@@ -145,6 +178,7 @@ class _Waits:
         def count(*waits: ir.Instruction) -> list[int]:
             return list(accumulate((instruction in waits for instruction in plan.instructions), initial=0))
 
+        self._program = plan.program
         self._local = count(ir.Barrier("warpgroup"), ir.Barrier("cluster"))
         self._global = self._local if plan.program.cta_group == 1 else count(ir.Barrier("cluster"))
         self._loads, self._stores = count(ir.TmemWait("ld")), count(ir.TmemWait("st"))
@@ -156,7 +190,7 @@ class _Waits:
     def separate(self, earlier: MovingAccess, later: MovingAccess) -> bool:
         """Whether a wait orders the two accesses."""
         if any(isinstance(access.instruction, ASYNCHRONOUS) for access in (earlier, later)):
-            return False
+            return earlier.address.space == "global" and self._separate_in_global(earlier, later)
         if earlier.step == later.step and earlier.writes:  # an operation must read its source as it was
             return False
         if earlier.address.space == "tmem":  # a warp reaches only its own lanes
@@ -164,6 +198,35 @@ class _Waits:
         else:
             counts = self._local if earlier.address.space == "shared" else self._global
         return counts[later.site] > counts[earlier.site]
+
+    def _separate_in_global(self, earlier: MovingAccess, later: MovingAccess) -> bool:
+        """The same for TMA. The earlier access ends at a wait or a fence, which all threads must then know of."""
+        first, groups, done = earlier.instruction, 0, None
+        for site, each in enumerate(self._program.instructions[earlier.site : later.site], earlier.site):
+            if isinstance(first, ir.TmaLoad):
+                is_wait = isinstance(each, ir.MbarrierWait) and (each.address, each.parity) == (first.barrier, 0)
+                if is_wait and each.when == 1 and self._program.cta_group == 1 and self._has_one_phase(first.barrier):
+                    return True
+                ends = is_wait and self._has_one_phase(first.barrier) and self._counters_run(each, first)
+            elif isinstance(first, ir.TmaStore):
+                groups += isinstance(each, ir.BulkCommit) and self._counters_run(each, first)
+                is_wait = isinstance(each, ir.BulkWait) and not each.read and each.pending < groups
+                ends = is_wait and self._counters_run(each, first)
+            else:
+                ends = each == ir.ProxyFence(all_spaces=True)
+            if ends:
+                done = site
+                break
+        return done is not None and self._global[later.site] > self._global[done]
+
+    def _has_one_phase(self, barrier: ir.Address) -> bool:
+        arrivals = (each for each in self._program.instructions if isinstance(each, ir.MbarrierExpect | ir.Commit))
+        return sum(each.address == barrier for each in arrivals) == 1
+
+    def _counters_run(self, wait: ir.Instruction, copy: ir.TmaLoad | ir.TmaStore) -> bool:
+        """Whether the first thread runs `wait`, in each CTA that learns of the copy's end."""
+        firsts = thread_values(self._program, [wait.when])[0][:: self._program.threads]
+        return bool(firsts[0] if isinstance(copy, ir.TensorLoad) and copy.leader else firsts.all())
 
 
 def _meetings(plan: Plan, motion: Motion) -> Iterator[Starts]:

@@ -114,7 +114,7 @@ class _Trial:
 
     def __init__(self, plan: Plan, starts: Starts) -> None:
         self.plan, self.starts = plan, starts
-        self.ops = [_at(op, starts) if starts else op for op in plan.operations]
+        self.ops = [_at(op, starts) for op in plan.operations]
         operands = [tile for op in self.ops for tile in op.tiles.values()]
         computing = [op for op in self.ops if reference.is_arithmetic(op)]
         self.computing = bool(computing)

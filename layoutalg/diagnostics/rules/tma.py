@@ -51,3 +51,58 @@ BOX_ROW = Rule(
     failing=_map("(256, 64), (512,), (128, 64), swizzle=128"),
     passing=_LEGAL_MAP,
 )
+
+
+def _load(outside: str, inside: str, more: str = "") -> str:
+    return f'la.Copy(la.GmemTile({outside}, la.SmemTile({inside}), via="tma"{more})'
+
+
+def _store(outside: str, inside: str, more: str = "") -> str:
+    return f'la.Copy(la.SmemTile({inside}), la.GmemTile({outside}, via="tma"{more})'
+
+
+_MATRIX, _TILE = '(64, 64), "f16")', '(64, 64), "f16", swizzle=128'
+_RAGGED = '(64, {}), "f16", strides=(64, 1)).extended((64, 64))'
+
+ROUTE = Rule(
+    "tma-route",
+    "hardware",
+    "TMA copies between one device's global memory and shared memory, and has no store that undoes a padded load",
+    failing='la.Copy(la.GmemTile((64, 64), "f16"), la.Fragment((64, 64), "f16", "WGMMA"), via="tma")',
+    passing=_load(_MATRIX, _TILE),
+)
+LAYOUT = Rule(
+    "tma-layout",
+    "hardware",
+    "a tensor map describes global memory by strides alone, and shared memory by one of the hardware's swizzles",
+    failing=_load(_MATRIX, '(64, 64), "f16", layout=la.Layout.from_cute("Sw<3,2,4> o (64,64):(64,1)")'),
+    passing=_load(_MATRIX, _TILE),
+)
+REDUCTION = Rule(
+    "tma-reduction",
+    "hardware",
+    "TMA reduces only into global memory, and only some types",
+    failing=_store('(64, 64), "f32")', '(64, 64), "f32"', ', reduce="max"'),
+    passing=_store('(64, 64), "f32")', '(64, 64), "f32"', ', reduce="add"'),
+)
+PAIR = Rule(
+    "tma-pair",
+    "hardware",
+    "a load may write both CTAs of a pair, or report to the even one where there is tcgen05; a store does neither",
+    failing=_store(_MATRIX, _TILE, ", multicast=True"),
+    passing=_load(_MATRIX, _TILE, ", multicast=True"),
+)
+EDGE = Rule(
+    "tma-edge",
+    "layoutalg",
+    "only TMA clips a window that overhangs its tile; the window starts inside, and the edge ends one of its dimensions",
+    failing=f"la.Copy(la.GmemTile({_RAGGED.format(60)}, la.SmemTile({_TILE}))",
+    passing=_load(_RAGGED.format(60), _TILE),
+)
+STORE_EDGE = Rule(
+    "tma-store-edge",
+    "unconfirmed",
+    "the manual does not say that a store is clipped within 16 bytes, so it might write past the end of each row",
+    failing=_store(_RAGGED.format(60), _TILE),
+    passing=_store(_RAGGED.format(56), _TILE),
+)

@@ -45,11 +45,15 @@ class RegisterFile:
 
 
 class Expansion(NamedTuple):
-    """One operation's instructions, the lines that `Plan.explain` prints for them, and the scratch that they use."""
+    """One operation's instructions, the lines that `Plan.explain` prints for them, and the scratch that they use.
+
+    Their boxes are of `tensor_maps`, which are numbered from 0 in each expansion.
+    """
 
     instructions: list[ir.Instruction]
     notes: Sequence[str] = ()
     scratch_bytes: int = 0
+    tensor_maps: Sequence[ir.MapBinding] = ()
 
 
 class Lowering(ABC, Generic[OperationT, DecisionT]):
@@ -74,6 +78,12 @@ class Lowering(ABC, Generic[OperationT, DecisionT]):
         """Whether a kernel with `op` needs control memory: an mbarrier, and a slot for the address of its TMEM."""
         return any(tile.memory == "tmem" for tile in op.tiles.values())
 
+    def needs_mbarrier(self, op: OperationT) -> bool:
+        """Whether `op` can complete only at an mbarrier. A kernel gives it one of its own, through `signalling`."""
+        return False
+
     def signalling(self, body: list[ir.Instruction], barrier: ir.Address, setting: Setting) -> list[ir.Instruction]:
-        """A bare operation's instructions, changed so that they arrive at the caller's mbarrier when they finish."""
-        raise BAD_ARGUMENT.error("barrier= is for an MMA or a tcgen05.cp; this operation has finished when it returns")
+        """An operation's instructions, changed so that they arrive at `barrier` when they finish."""
+        raise BAD_ARGUMENT.error(
+            "barrier= is for an MMA or a tcgen05.cp, or a TMA load; this operation has finished when it returns"
+        )

@@ -1,5 +1,5 @@
 from .code import MAX_COST as MAX_COST, Code as Code, OverBudget as OverBudget
 from .copies import expand_copy as expand_copy
 from .row_reductions import expand_reduce_load as expand_reduce_load
-from .starts import of_start as of_start
+from .starts import of_start as of_start, shift_of as shift_of
 from .views import atom_bits as atom_bits

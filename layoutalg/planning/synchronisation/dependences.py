@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layoutalg.ir.effects import Completion, Effect, Mode, OperandView, Proxy
+from layoutalg.ir.effects import Completion, ControlWord, Effect, Mode, OperandView, Proxy
 from layoutalg.ir.instructions import Instruction
 from layoutalg.ir.operations import Operation
 from layoutalg.ir.program import Program
@@ -111,6 +111,8 @@ def find_dependences(
             for effect in node.effects:
                 if effect.address.space != "tmem" and effect.address.buffer not in written:
                     continue  # reads alone never conflict
+                if isinstance(effect.region, ControlWord):
+                    continue  # the waiters look after mbarriers
                 # A view stands for all the operation's instructions: it is met at the first, and lasts to the last.
                 if is_view := isinstance(effect.region, OperandView):
                     if effect.region in views_seen:

@@ -21,7 +21,7 @@ from layoutalg.ir.instructions import FarAddress
 from layoutalg.ir.operations import Operation
 from layoutalg.ir.program import Buffer, Program
 from layoutalg.tiles import Tile, tables
-from layoutalg.tiles.tile import is_whole
+from layoutalg.tiles.tile import is_whole, overhangs
 
 Array = NDArray[np.int64]
 _TMEM = "$tmem"
@@ -104,7 +104,7 @@ def _runs(starts: Array, length: int) -> Array:
 
 
 def _is_exact(view: Tile) -> bool:
-    """Instructions may touch more than a view that moves at run time, or whose padding may be copied with it."""
+    """Instructions may touch more than a view that overhangs, moves at run time, or has padding to copy."""
     storage = view.storage
     padded = storage.cta_split is None and storage.layout.shape[: len(view.shape)] != storage.shape
-    return not padded and not any(span.dynamic for span in view.spans)
+    return not padded and not overhangs(view) and not any(span.dynamic for span in view.spans)

@@ -6,9 +6,14 @@ scope, the last barrier takes that on if it is late enough, and no second one is
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
 import attrs
 
 from layoutalg.ir import instructions as ir
+from layoutalg.ir.effects import Completion
+from layoutalg.planning.synchronisation.dependences import Dependence
 
 
 @attrs.define
@@ -59,3 +64,22 @@ class Schedule:
             instructions += item.instructions() if isinstance(item, OpenBarrier) else [item]
             counts.append(len(instructions))
         return tuple(instructions), [counts[time] for time in times]
+
+
+class Waiter:
+    """Puts into a schedule the waits for accesses that end in one of its `COMPLETIONS`."""
+
+    COMPLETIONS: ClassVar[tuple[Completion, ...]]
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+
+    def note(self, instruction: ir.Instruction, time: int) -> None:
+        """Sees each of the operations' own instructions, as it joins the schedule."""
+
+    def wait(self, needs: Sequence[Dependence]) -> None:
+        """Meets the dependences of the instruction that comes next. Their times are now those of the schedule."""
+        raise NotImplementedError
+
+    def drain(self, latest: Mapping[Completion, int]) -> None:
+        """Waits for what must be over before a kernel ends. `latest` has the time of each completion's last access."""

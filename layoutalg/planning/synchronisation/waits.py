@@ -19,31 +19,18 @@ from layoutalg.ir.index import THREAD, binary, issuer
 from layoutalg.ir.operations import Operation
 from layoutalg.ir.program import CONTROL, SCRATCH, Program
 from layoutalg.planning.synchronisation.dependences import Dependence, Node, find_dependences
-from layoutalg.planning.synchronisation.schedule import Schedule
+from layoutalg.planning.synchronisation.schedule import Schedule, Waiter
+from layoutalg.planning.synchronisation.tma_waits import BulkGroups, Transactions
 
 _COMMIT_MBARRIER, _TMEM_SLOT = ir.Address("shared", CONTROL, 0), ir.Address("shared", CONTROL, 8)
 _FIRST_WARP = binary("<", THREAD, LANES)
-
-
-class Waiter:
-    COMPLETIONS: ClassVar[tuple[Completion, ...]]
-
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-
-    def wait(self, needs: Sequence[Dependence]) -> None:
-        """Meets the dependences of the instruction that comes next. Their times are now those of the schedule."""
-        raise NotImplementedError
-
-    def drain(self, latest: Mapping[Completion, int]) -> None:
-        """Waits for what must be over before a kernel ends. `latest` has the time of each completion's last access."""
 
 
 class _Barriers(Waiter):
     """An ordinary access needs a barrier before another thread's, and a proxy fence too before an asynchronous one."""
 
     COMPLETIONS = (Completion.IN_ORDER,)
-    _proxy_fenced = 0
+    _proxy_fenced = _globally_fenced = 0
 
     def wait(self, needs: Sequence[Dependence]) -> None:
         schedule = self.schedule
@@ -52,10 +39,13 @@ class _Barriers(Waiter):
                 across = schedule.paired and need.later.address.space != "shared"
                 if need.time > (schedule.last_cluster_barrier if across else schedule.last_barrier.time):
                     schedule.barrier_after(need.time, cluster=across)
-            elif need.time > self._proxy_fenced:
+                continue
+            is_global = need.later.address.space == "global"
+            if need.time > (self._globally_fenced if is_global else self._proxy_fenced):
                 barrier = schedule.barrier_after(need.time, cluster=schedule.paired)
-                barrier.fences.append(ir.ProxyFence())
+                barrier.fences = [ir.ProxyFence(all_spaces=is_global)]  # a wider fence replaces a narrower one
                 self._proxy_fenced = barrier.time
+                self._globally_fenced = barrier.time if is_global else self._globally_fenced
 
 
 class _TmemWaits(Waiter):
@@ -68,6 +58,10 @@ class _TmemWaits(Waiter):
         super().__init__(schedule)
         self.wait_times: dict[str, list[int]] = {"ld": [0], "st": [0]}  # in order
         self._published = {"ld": 0, "st": 0}
+
+    def note(self, instruction: ir.Instruction, time: int) -> None:
+        if isinstance(instruction, ir.TmemWait):
+            self.wait_times[instruction.access].append(time)
 
     def wait(self, needs: Sequence[Dependence]) -> None:
         latest = {each: max((n.time for n in needs if n.completion is each), default=0) for each in self.COMPLETIONS}
@@ -163,8 +157,10 @@ def _insert_waits(
     frame: Program, operations: Iterable[list[Node]], tmem_columns: int
 ) -> tuple[tuple[ir.Instruction, ...], list[int]]:
     schedule = Schedule(frame.cta_group)
-    mbarrier, tmem_waits = Mbarrier(schedule, _COMMIT_MBARRIER), _TmemWaits(schedule)
-    waiters = _Commits(schedule, mbarrier), tmem_waits, _Barriers(schedule)  # barriers last, to serve the others too
+    mbarrier, operations = Mbarrier(schedule, _COMMIT_MBARRIER), list(operations)
+    loads = [node.instruction for nodes in operations for node in nodes if isinstance(node.instruction, ir.TmaLoad)]
+    tma = Transactions(schedule, loads), BulkGroups(schedule)
+    waiters = *tma, _Commits(schedule, mbarrier), _TmemWaits(schedule), _Barriers(schedule)  # barriers serve all
     unlocated = _allocate(schedule, tmem_columns) if tmem_columns else 0
     time_at, latest, ends = [0], dict.fromkeys(Completion, 0), []
     for nodes in operations:
@@ -181,8 +177,8 @@ def _insert_waits(
             time_at.append(time := schedule.emit(instruction))
             for effect in effects:
                 latest[effect.completion] = time
-            if isinstance(instruction, ir.TmemWait):  # a lowering's own
-                tmem_waits.wait_times[instruction.access].append(time)
+            for waiter in waiters:
+                waiter.note(instruction, time)
         ends.append(len(schedule.items))
     if frame.standalone:
         for waiter in waiters:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from layoutalg.ir import instructions as ir
-from layoutalg.sim.machine import memory, mma, reductions, tmem_copy, warps
+from layoutalg.sim.machine import memory, mma, reductions, tma, tmem_copy, warps
 from layoutalg.sim.machine.clocks import WARP
 from layoutalg.sim.machine.scheduler import Wait
+from layoutalg.sim.machine.scopes import Semantics
 from layoutalg.sim.machine.tmem import TmemAccess
 from layoutalg.sim.machine.values import Array, Bits, mix, selected, viewed
 from layoutalg.sim.plan.threads import LockstepGroup
@@ -267,7 +268,7 @@ def _tmem_fence(run: LockstepGroup, op: ir.TmemFence) -> None:
 
 @_runs(ir.ProxyFence)
 def _proxy_fence(run: LockstepGroup, op: ir.ProxyFence) -> None:
-    run.machine.clocks.proxy_fence(run.active)
+    run.machine.clocks.proxy_fence(run.active, global_=op.all_spaces)
 
 
 @_runs(ir.Barrier)
@@ -294,3 +295,57 @@ def _mbarrier_wait(run: LockstepGroup, op: ir.MbarrierWait) -> Iterable[Wait]:
     if op.parity not in (0, 1):
         raise run.malformed(f"a parity is 0 or 1, not {op.parity}")
     return run.cluster.mbarriers.wait(run.active, _shared(run, op.address, 8), np.full(len(run.active), op.parity))
+
+
+@_runs(ir.MbarrierExpect)
+def _mbarrier_expect(run: LockstepGroup, op: ir.MbarrierExpect) -> None:
+    ones, releasing = np.ones_like(run.active), Semantics.of("release", "cta")
+    run.cluster.mbarriers.arrive(run.active, _shared(run, op.address, 8), ones, releasing, ones * op.size)
+
+
+def _loads(run: LockstepGroup, op: ir.TmaLoad, size: int) -> Iterator[tuple[int, int, int, tma.Signal]]:
+    """For each issuing thread: its row, its number, its destination, and where it counts its bytes."""
+    to_leader = isinstance(op, ir.TensorLoad) and op.leader
+    barriers = _shared(run, op.barrier, 8).tolist()
+    for row, (thread, start) in enumerate(zip(run.active.tolist(), run.shared_runs(op.address, size), strict=True)):
+        barrier = barriers[row] % run.cluster.shared.stride if to_leader else barriers[row]
+        yield row, thread, start, tma.Signal(barrier, 0b11 if op.multicast else None, 2 if to_leader else 1)
+
+
+@_runs(ir.TensorLoad)
+def _tensor_load(run: LockstepGroup, op: ir.TensorLoad) -> None:
+    tensor, corners, size = run.box(op.source)
+    for row, thread, start, signal in _loads(run, op, size):
+        tma.load_tensor(run.cluster, thread, tensor, corners[row], start, signal)
+
+
+@_runs(ir.TensorStore)
+def _tensor_store(run: LockstepGroup, op: ir.TensorStore) -> None:
+    tensor, corners, size = run.box(op.destination)
+    for thread, corner, start in zip(run.active.tolist(), corners, run.shared_runs(op.address, size), strict=True):
+        tma.store_tensor(run.cluster, thread, tensor, corner, start, op.reduce)
+
+
+@_runs(ir.BulkLoad)
+def _bulk_load(run: LockstepGroup, op: ir.BulkLoad) -> None:
+    sources = run.global_runs(op.source, op.size)
+    for row, thread, start, signal in _loads(run, op, op.size):
+        tma.load_bytes(run.cluster, thread, sources[row], start, signal)
+
+
+@_runs(ir.BulkStore)
+def _bulk_store(run: LockstepGroup, op: ir.BulkStore) -> None:
+    reduction = tma.Reduction(op.reduce, str(op.dtype)) if op.reduce else None
+    targets, starts = run.global_runs(op.destination, op.size), run.shared_runs(op.address, op.size)
+    for thread, target, start in zip(run.active.tolist(), targets, starts, strict=True):
+        tma.store_bytes(run.cluster, thread, target, start, reduction)
+
+
+@_runs(ir.BulkCommit)
+def _bulk_commit(run: LockstepGroup, op: ir.BulkCommit) -> None:
+    run.cluster.bulk_groups.commit(run.active)
+
+
+@_runs(ir.BulkWait)
+def _bulk_wait(run: LockstepGroup, op: ir.BulkWait) -> None:
+    run.cluster.bulk_groups.wait(run.active, op.pending, op.read)

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from layoutalg.diagnostics import LayoutError
-from layoutalg.diagnostics.rules.hazards import MALFORMED_PROGRAM, MISALIGNED
+from layoutalg.diagnostics.rules.hazards import MALFORMED_PROGRAM, MISALIGNED, OUT_OF_BOUNDS
 from layoutalg.ir.index import WORD_MASK, Binary, Index, evaluate
-from layoutalg.ir.instructions import Address, FarAddress, SharedMatrix
+from layoutalg.ir.instructions import Address, FarAddress, SharedMatrix, TensorBox
 from layoutalg.ir.program import MBARRIER, Buffer, Program
+from layoutalg.sim.machine.boxes import Extent, Tensor
 from layoutalg.sim.machine.cluster import Cluster
 from layoutalg.sim.machine.matrices import SharedOperand
 from layoutalg.sim.machine.memory import ByteMemory, Region, locate
 from layoutalg.sim.machine.pages import Pages
+from layoutalg.sim.machine.tensor_maps import Descriptor
 from layoutalg.sim.machine.tmem import Tmem, TmemOperand
 from layoutalg.sim.machine.tmem_order import COLUMNS
 from layoutalg.sim.machine.values import Array, Bits, join, split
@@ -30,7 +33,7 @@ class Buffers:
     """Where each buffer of a program lies. `allocation` is the TMEM address that each thread has read."""
 
     def __init__(self, program: Program, cluster: Cluster, devices: int, pages: Mapping[str, Pages]) -> None:
-        self.pages = pages
+        self.pages, self.tensor_maps = pages, program.tensor_maps
         self.declared: dict[str, Buffer] = {}
         self.regions: dict[str, Region] = {}
         self.memories: dict[str, list[ByteMemory]] = {}
@@ -47,6 +50,7 @@ class Buffers:
                     ctas = np.arange(program.cta_group)
                     addresses = ctas * cluster.shared.stride + start
                     cluster.mbarriers.initialise(ctas * program.threads, addresses, np.ones_like(ctas))
+                    cluster.machine.clocks.synchronise(np.arange(program.threads * program.cta_group))
             elif buffer.space != "tmem":
                 copies = devices if buffer.space == "multimem" else 1
                 size = pages[buffer.name].size if buffer.name in pages else buffer.size
@@ -198,6 +202,31 @@ class LockstepGroup:
         if address.space == "shared" and self.machine.ctas > 1:
             starts = starts + threads // self.machine.cta_threads * self.cluster.shared.stride
         return self.buffers.memories[name], starts
+
+    def shared_runs(self, address: Address, size: int) -> list[int]:
+        """Where each active thread's `size` contiguous bytes start, in the cluster's shared memory."""
+        starts, buffer = self.locate(address, 16, ("shared",))[1], self._buffer(address, ("shared",))
+        if (stop := int(self.index(address.offset).max()) + size) > buffer.size:
+            message = f'it copies up to byte {stop} of "{buffer.name}", which has {buffer.size} bytes'
+            raise self.machine.error(OUT_OF_BOUNDS, self.active[0], message)
+        return [int(start) for start in starts]
+
+    def global_runs(self, address: Address, size: int) -> list[Extent]:
+        """Each active thread's `size` contiguous bytes."""
+        name = self._buffer(address, ("global",)).name
+        [memory], region = self.buffers.memories[name], self.buffers.regions[name]
+        places = zip(self.active.tolist(), self._offsets(address).tolist(), strict=True)
+        return [Extent.of(self.machine, thread, memory, region, offset, size) for thread, offset in places]
+
+    def box(self, box: TensorBox) -> tuple[Tensor, list[list[int]], int]:
+        """The box's tensor, each active thread's coordinates, and the bytes that it takes in shared memory."""
+        name, maps = self._buffer(Address("global", box.buffer, 0), ("global",)).name, self.buffers.tensor_maps
+        if box.map not in range(len(maps)) or maps[box.map].buffer != name or not box.coordinates:
+            raise self.malformed(f"the program has no tensor map {box.map} of {name!r}, or the box has no coordinates")
+        descriptor = Descriptor.of(maps[box.map].map)
+        corners = np.stack([self.index(each) for each in box.coordinates], axis=1).astype(np.int32)
+        tensor = Tensor(descriptor, self.buffers.memories[name][0], self.buffers.regions[name])
+        return tensor, corners.tolist(), descriptor.pitch * prod(descriptor.counts)
 
     def allocation(self) -> Array:
         addresses: Array = self.buffers.allocation[self.active]

@@ -1,0 +1,120 @@
+"""Changes that may let a refused TMA copy through. `check` tries each, and keeps those that work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from layoutalg.algebra.digits import merge, period
+from layoutalg.diagnostics import Fix, LayoutError
+from layoutalg.diagnostics.problems import Rule
+from layoutalg.diagnostics.rules import tma as rules
+from layoutalg.hardware.memory import SHARED_ALIGNMENT, VECTOR_BYTES, round_up
+from layoutalg.hardware.tensor_map import BOX_ALIGNMENT, PADDED_ALIGNMENT
+from layoutalg.ir.operations import Copy
+from layoutalg.planning import dynamic
+from layoutalg.planning.lowerings.tma.transfer import sides_of
+from layoutalg.tiles import Tile
+from layoutalg.tiles.tile import label, rebuild
+
+_BLOCK_ROWS = 8  # of a swizzled block
+_NEAREST = 128  # elements: how far a window is moved in search of an aligned start
+
+
+def fixes_for(rule: Rule, op: Copy) -> Iterator[Fix]:
+    for find in _FINDERS.get(rule.code, (_coarser_starts, _other_tilings)):
+        with suppress(LayoutError):
+            yield from find(op)
+    yield from through_registers(op)
+
+
+def through_registers(op: Copy) -> Iterator[Fix]:
+    yield Fix('use via="registers"', op.replace(via="registers", multicast=False, leader=False))
+
+
+def _with(op: Copy, old: Tile, new: Tile) -> Copy:
+    return op.replace(src=new) if old is op.src else op.replace(dst=new)
+
+
+def _grain(op: Copy) -> int:
+    storage = sides_of(op)[1].storage
+    return period(storage.element.bits, 8 * (PADDED_ALIGNMENT if storage.padded else VECTOR_BYTES))
+
+
+def _plain_strides(tile: Tile) -> list[int] | None:
+    """The stride of each axis of the parent, if each has only one."""
+    axes = [merge(digits) for digits in tile.storage.layout.digits]
+    return None if any(len(axis) > 1 for axis in axes) else [axis[0][1] if axis else 0 for axis in axes]
+
+
+def _padded_strides(op: Copy) -> Iterator[Fix]:
+    outside = sides_of(op)[0]
+    if strides := _plain_strides(outside):
+        padded, old_end, new_end = list(strides), 0, 0
+        for axis in sorted(range(len(strides)), key=strides.__getitem__):
+            if strides[axis] > 1:  # an axis that cleared the one before it still does
+                padded[axis] = round_up(max(strides[axis], new_end if strides[axis] >= old_end else 0), _grain(op))
+            extent = outside.storage.shape[axis]
+            old_end, new_end = strides[axis] * extent, padded[axis] * extent
+        description = f"pad {label(outside, 'the global tile')} to strides={tuple(padded)}"
+        yield Fix(description, _with(op, outside, outside.replace(strides=padded, layout=None)))
+
+
+def _aligned_buffers(op: Copy) -> Iterator[Fix]:
+    outside, inside = sides_of(op)
+    if outside.alignment < VECTOR_BYTES:
+        aligned = _with(op, outside, outside.replace(alignment=VECTOR_BYTES))
+        yield Fix(f"give {label(outside, 'the global tile')} alignment={VECTOR_BYTES}", aligned)
+    if inside.byte_offset is not None:
+        unit = max(BOX_ALIGNMENT, inside.storage.swizzle.period if inside.storage.swizzle else SHARED_ALIGNMENT)
+        pin = round_up(inside.byte_offset, unit)
+        moved = _with(op, inside, inside.replace(byte_offset=pin))
+        yield Fix(f"pin {label(inside, 'the shared tile')} at byte_offset={pin}", moved)
+
+
+def _nearest_starts(op: Copy) -> Iterator[Fix]:
+    """A static window, moved to the aligned starts on either side."""
+    for tile, role in zip(sides_of(op), ("the global tile", "the shared tile"), strict=True):
+        for at, span in enumerate(tile.spans):
+            room = max(tile.storage.shape[span.axis], span.reach) - (span.reach - span.start)
+            units = [1 << bit for bit in range(1, _NEAREST.bit_length()) if span.start % (1 << bit)]
+            stride = next((abs(step) for size, step in tile.storage.layout.digits[span.axis] if size > 1), 0)
+            needed = _grain(op) if tile.memory == "global" else 8 * BOX_ALIGNMENT // tile.storage.element.bits
+            for unit in [unit for unit in units if unit * stride % needed == 0][:1]:
+                starts = span.start // unit * unit, round_up(span.start, unit)
+                for start in sorted((each for each in starts if each <= room), key=lambda s: abs(s - span.start)):
+                    spans = (*tile.spans[:at], span._replace(start=start), *tile.spans[at + 1 :])
+                    moved = _with(op, tile, rebuild(type(tile), tile.storage, tile.recipe, spans))
+                    yield Fix(f"start axis {at} of {label(tile, role)} at {start} in place of {span.start}", moved)
+
+
+def _coarser_starts(op: Copy) -> Iterator[Fix]:
+    for moving in dynamic.variables([op]).values():
+        yield from dynamic.coarser_starts(op, moving)
+
+
+def _other_tilings(op: Copy) -> Iterator[Fix]:
+    """The shared tile in blocks as wide as a swizzle, or with no blocks and its axes in the global tile's order."""
+    outside, inside = sides_of(op)
+    storage, name = inside.storage, label(inside, "the shared tile")
+    plain = {"layout": None, "strides": None, "tiling": None}
+    own = storage.swizzle.width if storage.swizzle else VECTOR_BYTES
+    for width in dict.fromkeys((own, 128, 64, 32)):
+        tiling = (_BLOCK_ROWS, 8 * width // (8 if storage.padded else storage.element.bits))
+        if width > VECTOR_BYTES:
+            with suppress(LayoutError):
+                changed = inside.replace(**plain | {"tiling": tiling, "swizzle": width})
+                yield Fix(f"give {name} tiling={tiling} and swizzle={width}", _with(op, inside, changed))
+    if steps := _plain_strides(outside):
+        strides, size = [0] * len(steps), 1
+        for _, span in sorted(zip(outside.spans, inside.spans, strict=True), key=lambda pair: steps[pair[0].axis]):
+            strides[span.axis] = size
+            size *= storage.shape[span.axis] // (2 if span.axis == storage.cta_split else 1)
+        changed = inside.replace(**plain | {"strides": strides, "swizzle": None, "swizzle_atom": VECTOR_BYTES})
+        yield Fix(f"give {name} strides={tuple(strides)} and no swizzle", _with(op, inside, changed))
+
+
+_FINDERS: dict[str, tuple[Callable[[Copy], Iterator[Fix]], ...]] = {
+    rules.STRIDE.code: (_padded_strides, _coarser_starts),
+    rules.ALIGNMENT.code: (_aligned_buffers, _nearest_starts, _coarser_starts, _padded_strides, _other_tilings),
+}

@@ -1,0 +1,97 @@
+"""The dimensions of a tensor map, and the coordinates that reach each box.
+
+The box fixes the first dimensions. Whatever moves it (a repeat, a run-time start, the CTA) is added to the coordinate
+of the largest stride that divides the movement, so it costs no dimension of its own. In a (4, 1024, 512) tensor, the
+next matrix is just 1024 more rows. Only an edge, or a coordinate that would pass 31 bits, takes another dimension.
+
+Each dimension is as long as the tensor allows, so copies of different parts of one tensor share their map.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from layoutalg.algebra.digits import merge
+from layoutalg.algebra.layout import flat_digits
+from layoutalg.hardware.tensor_map import MAX_DIM, MAX_RANK, PADDED_ROW
+from layoutalg.planning.lowerings.tma.boxes import Joint
+from layoutalg.planning.lowerings.tma.transfer import UNREAL, Transfer
+
+_COORDINATE_LIMIT = 1 << 31
+
+
+class Grid(NamedTuple):
+    """A map's dimensions. `strides` and `address` count the tile's elements, of which `packing` make one of the map's.
+
+    `origin` has the least coordinates of any box, and `reach` the end of the furthest.
+    """
+
+    packing: int
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    origin: tuple[int, ...]
+    reach: tuple[int, ...]
+    address: int
+
+
+def dimension_of(stride: int, strides: Sequence[int], padded: bool) -> int | None:
+    """The dimension that takes movements by `stride`. That of padded elements moves only by whole rows."""
+    first = 1 if padded and stride % (PADDED_ROW * strides[0]) else 0
+    dividing = [at for at in range(first, len(strides)) if stride % strides[at] == 0]
+    return max(dividing, key=strides.__getitem__, default=None)
+
+
+def grid_of(transfer: Transfer, box: Joint, packing: int, least: int, moves: list[tuple[int, int]]) -> Grid | None:
+    """The box starts at `least`, plus up to `count` times each `stride` of `moves`. None if it takes too many axes."""
+    padded = transfer.units.padded
+    strides = [box[0].source * packing, *(digit.source for digit in box[1:])]
+    strides += [edge.stride for edge in transfer.edges if all(digit.source != edge.stride for digit in box)]
+    for stride, _ in sorted(moves):
+        if dimension_of(stride, strides, padded) is None:
+            strides.append(stride)
+    if len(strides) > MAX_RANK:
+        return None
+    if near := _placed(strides, box, packing, least, moves, padded):
+        return near
+    furthest_first = sorted(moves, key=lambda move: -move[0] * move[1])
+    own = dict.fromkeys(stride for stride, _ in furthest_first if stride < UNREAL and stride not in strides)
+    far = _placed([*strides, *own][:MAX_RANK], box, packing, least - least % UNREAL, moves, padded)
+    return far and far._replace(address=far.address + least % UNREAL)
+
+
+def _placed(
+    strides: list[int], box: Joint, packing: int, least: int, moves: list[tuple[int, int]], padded: bool
+) -> Grid | None:
+    origin, left = [0] * len(strides), least
+    for at in sorted(range(len(strides)), key=strides.__getitem__, reverse=True):
+        origin[at], left = divmod(left, strides[at])
+    if padded:
+        left += origin[0] % PADDED_ROW
+        origin[0] -= origin[0] % PADDED_ROW
+    extents = [box[0].extent // packing, *(digit.extent for digit in box[1:]), *[1] * (len(strides) - len(box))]
+    reach = [start + extent for start, extent in zip(origin, extents, strict=True)]
+    for stride, count in moves:
+        at = dimension_of(stride, strides, padded) or 0
+        reach[at] += stride // strides[at] * count
+    if max(reach) > _COORDINATE_LIMIT:
+        return None
+    return Grid(packing, tuple(strides), tuple(extents), tuple(origin), tuple(reach), left)
+
+
+def dims_of(transfer: Transfer, grid: Grid) -> tuple[int, ...]:
+    """An edge's dimension ends at the edge. Another runs to the next stride, or to the end of its run of elements."""
+    real = [transfer.real(stride) for stride in grid.strides]
+    digits = [(extent, abs(stride)) for extent, stride in flat_digits(transfer.outside.storage.layout) if stride]
+    runs = merge(sorted(digits, key=lambda digit: digit[1]))
+    dims = []
+    for at, stride in enumerate(grid.strides):
+        if stride >= UNREAL:
+            edge = next(edge for edge in reversed(transfer.edges) if stride % edge.stride == 0)
+            dims.append(edge.extent * edge.stride // stride)
+            continue
+        ends = [extent * step for extent, step in runs if step <= stride < extent * step]
+        natural = min([*ends, *(other for other in real if other > stride)], default=0) // stride
+        natural -= natural % PADDED_ROW if at == 0 and transfer.units.padded else 0
+        dims.append(max(min(natural, MAX_DIM), grid.reach[at]))
+    return tuple(dims)

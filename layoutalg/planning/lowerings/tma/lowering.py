@@ -1,0 +1,238 @@
+"""A `Copy` with `via="tma"` as bulk and tensor copies, which the first thread of each CTA issues."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import product
+from math import prod
+
+import attrs
+
+from layoutalg import ir
+from layoutalg.algebra.tiling import JointDigit
+from layoutalg.diagnostics import Problem
+from layoutalg.diagnostics.problems import Rule
+from layoutalg.diagnostics.rules import tma as rules
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.hardware.dtypes import DTYPES
+from layoutalg.hardware.memory import VECTOR_BYTES
+from layoutalg.hardware.targets import Target, targets_with
+from layoutalg.hardware.tensor_map import TensorMap, bulk_reduction_type
+from layoutalg.ir.index import CTA, Index, Variable, binary, issuer
+from layoutalg.ir.naming import name_of
+from layoutalg.ir.operations import Copy
+from layoutalg.planning import copy_rules, movement
+from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, RegisterFile, Setting
+from layoutalg.planning.lowerings.tma.cover import Batch, cover_copy, instructions_in
+from layoutalg.planning.lowerings.tma.fixes import fixes_for, through_registers
+from layoutalg.planning.lowerings.tma.grids import Grid, dimension_of, dims_of
+from layoutalg.planning.lowerings.tma.transfer import Refusal, Slide, Transfer, has_common_padding, sides_of, transfer_of
+from layoutalg.planning.moves import moves_of
+from layoutalg.tiles import Tile
+from layoutalg.tiles.tile import label, rebuild
+
+Cover = tuple[Transfer, list[Batch]]
+_CALLERS_BARRIER = ir.Address("shared", ir.MBARRIER, 0)
+
+
+class TmaLowering(Lowering[Copy, Cover]):
+    def check(self, op: Copy, setting: Setting) -> Choice[Cover]:
+        unreduced = op.replace(reduce=None) if op.reduce else op
+        problems = [*copy_rules.pairing_problems(op), *copy_rules.operand_problems(unreduced)]
+        problems += (rule.problem(text, partial(through_registers, op)) for rule, text in _route(op, setting.target))
+        if problems:
+            return Choice(problems)
+        covers: list[Cover] = []
+        for padding in (False, True) if has_common_padding(op) else (False,):
+            try:
+                batches, refusals = cover_copy(op, transfer := transfer_of(op, padding))
+            except Refusal as refusal:
+                refusals = [refusal]
+            covers += [] if refusals else [(transfer, batches)]
+        if not covers:
+            return Choice([_problem(refusal, op) for refusal in refusals])
+        return Choice([], min(covers, key=lambda cover: instructions_in(cover[1])))
+
+    def expand(self, op: Copy, decision: Cover, setting: Setting, registers: RegisterFile) -> Expansion:
+        transfer, batches = decision
+        writer = _Writer(op, transfer)
+        # A tile that is not split is alike in both CTAs of a pair, and only one of them may store it.
+        is_load, is_once = op.dst.memory == "shared", op.multicast or op.src.memory == "shared"
+        copies = [
+            attrs.evolve(copy, when=issuer(setting.cta_group if is_once and not batch.by_cta else 1))
+            for batch in batches
+            for copy in writer.instructions(batch)
+        ]
+        if is_load:
+            senders = 2 if op.leader else 1  # the CTAs whose loads one mbarrier counts
+            elements = sum(prod(digit.extent for digit in piece.digits) for piece in transfer.pieces)
+            size = senders * elements * transfer.units.bits // 8
+            body = [ir.MbarrierExpect(_CALLERS_BARRIER, size, when=issuer(senders)), *copies]
+        else:
+            body = [*copies, ir.BulkCommit(when=issuer(1))]
+        notes = [f"boxes of {binding.map!r}" for binding in writer.maps] or ["contiguous runs need no tensor map"]
+        return Expansion(body, notes, tensor_maps=writer.maps)
+
+    def needs_mbarrier(self, op: Copy) -> bool:
+        return op.dst.memory == "shared"
+
+    def signalling(self, body: list[ir.Instruction], barrier: ir.Address, setting: Setting) -> list[ir.Instruction]:
+        expect, *loads = body
+        if not isinstance(expect, ir.MbarrierExpect):
+            raise BAD_ARGUMENT.error(
+                "a TMA store arrives at no barrier: its caller waits for the group that it commits"
+            )
+        moved = (attrs.evolve(load, barrier=barrier) for load in loads if isinstance(load, ir.TensorLoad | ir.BulkLoad))
+        return [attrs.evolve(expect, address=barrier), *moved]
+
+
+def _problem(refusal: Refusal, op: Copy) -> Problem:
+    return refusal.rule.problem(refusal.message, partial(fixes_for, refusal.rule, op))
+
+
+def _route(op: Copy, target: Target) -> Iterator[tuple[Rule, str]]:
+    """What TMA cannot do, whatever the strides."""
+    memories = op.src.memory, op.dst.memory
+    if memories not in (("global", "shared"), ("shared", "global")):
+        yield rules.ROUTE, "this copy goes from {} to {}".format(*memories)
+        return
+    (outside, inside), is_load = sides_of(op), op.dst.memory == "shared"
+    storage, name = inside.storage, label(inside, "the shared tile")
+    if storage.swizzle is None or outside.storage.layout.xor:
+        tile = name if storage.swizzle is None else label(outside, "the global tile")
+        yield rules.LAYOUT, f"{tile} has an XOR map that TMA does not apply"
+        return
+    if op.reduce and is_load:
+        yield rules.REDUCTION, f"reduce={op.reduce!r} was asked of a load"
+    elif op.reduce and not bulk_reduction_type(op.reduce, inside.dtype, with_map=False):
+        types = ", ".join(each for each in DTYPES if bulk_reduction_type(op.reduce, each, with_map=False))
+        yield rules.REDUCTION, f"TMA has no {op.reduce} of {inside.dtype}, only of {types}"
+    if storage.padded and not is_load:
+        yield rules.ROUTE, f"{name} holds padded {inside.dtype}, which TMA can load but not store"
+    if storage.padded and storage.swizzle.width in (32, 64):
+        yield rules.MAP_MODE, f"padded {inside.dtype} takes the 128-byte swizzle or none, not {storage.swizzle.width}"
+    if storage.padded or storage.swizzle.atom != VECTOR_BYTES:
+        major = target.compute_capability[0]
+        if major < 10 or (major == 12 and op.multicast):
+            what = "padded elements" if storage.padded else "swizzle atoms of 32 bytes"
+            yield rules.MAP_MODE, f"TMA on {target} cannot {'multicast' if major == 12 else 'move'} {what}"
+    if (op.multicast or op.leader) and not is_load:
+        yield rules.PAIR, "multicast and leader are for loads, and this is a store"
+    elif op.multicast and (op.leader or inside.cta_split is not None):
+        yield rules.PAIR, "a multicast gives both CTAs all of a tile, so it goes with neither cta_split nor leader"
+    elif op.leader and not target.tcgen05:
+        yield rules.PAIR, f"{target} cannot count a load at the peer's mbarrier; {targets_with('tcgen05')} can"
+
+
+class _Writer:
+    """Lists the instructions of batches, and collects their `maps`."""
+
+    def __init__(self, op: Copy, transfer: Transfer) -> None:
+        self._op, self._transfer = op, transfer
+        self._outside, self._inside = map(name_of, sides_of(op))
+        self.maps: list[ir.MapBinding] = []
+
+    def instructions(self, batch: Batch) -> Iterator[ir.Instruction]:
+        op, transfer, repeats = self._op, self._transfer, batch.cut.repeats[::-1]
+        is_load, units = op.dst.memory == "shared", transfer.units
+        for numbers in product(*(range(digit.extent) for digit in repeats)):
+            steps: list[tuple[JointDigit, Index]] = list(zip(repeats, numbers, strict=True))
+            steps += [(batch.by_cta, CTA)] if batch.by_cta else []
+            in_shared = [(digit.extent, digit.target, number) for digit, number in steps]
+            in_global = [(digit.extent, digit.source, number) for digit, number in steps]
+            start, moves = _moves(transfer.inside, transfer.target_slides, in_shared)
+            shared = ir.Address("shared", self._inside, _bytes(batch.target + start, moves, VECTOR_BYTES, units.vector))
+            start, moves = _moves(transfer.unrolled, transfer.source_slides, in_global)
+            if batch.grid:
+                box = self._box(batch.grid, moves)
+                if is_load:
+                    yield ir.TensorLoad(shared, box, _CALLERS_BARRIER, op.multicast, op.leader)
+                else:
+                    yield ir.TensorStore(box, shared, op.reduce)  # type: ignore[arg-type]
+                continue
+            address = self._address(batch.source + start, moves)
+            size = prod(digit.extent for digit in batch.cut.box) * units.bits // 8
+            if is_load:
+                yield ir.BulkLoad(shared, address, size, _CALLERS_BARRIER, op.multicast)
+            else:
+                dtype = op.reduce and bulk_reduction_type(op.reduce, op.src.dtype, with_map=False)
+                yield ir.BulkStore(address, shared, size, op.reduce, dtype)  # type: ignore[arg-type]
+
+    def _address(self, least: int, moves: list[tuple[int, Index]]) -> ir.Address:
+        bits = self._transfer.units.bits
+        if self._transfer.outside.nbytes <= copy_rules.MAX_SPAN:
+            return ir.Address("global", self._outside, _bytes(least, moves, bits, 8))
+        jumps = (ir.Jump(count, stride * bits // 8) for stride, count in [(least, 1), *moves] if stride and count != 0)
+        return ir.FarAddress("global", self._outside, 0, tuple(jumps))
+
+    def _box(self, grid: Grid, moves: list[tuple[int, Index]]) -> ir.TensorBox:
+        coordinates: list[Index] = list(grid.origin)
+        for stride, count in moves:
+            at = dimension_of(stride, grid.strides, self._transfer.units.padded) or 0
+            coordinates[at] = binary("+", coordinates[at], _times(count, stride // grid.strides[at]))
+        if (binding := ir.MapBinding(self._outside, self._map(grid))) not in self.maps:
+            self.maps.append(binding)
+        return ir.TensorBox(self._outside, self.maps.index(binding), tuple(coordinates))
+
+    def _map(self, grid: Grid) -> TensorMap:
+        """Only a reduction needs the true type. An unsigned one moves any bits unchanged."""
+        op, transfer = self._op, self._transfer
+        bits, storage = transfer.units.bits, transfer.inside.storage
+        dtype = op.src.dtype if storage.padded else f"u{bits * grid.packing}"
+        if op.reduce:
+            dtype = (bulk_reduction_type(op.reduce, op.src.dtype, with_map=True) or "").replace("b32", "u32")
+        assert storage.swizzle is not None
+        return TensorMap(
+            dtype.replace("b64", "u64"),
+            dims_of(transfer, grid),
+            [transfer.real(stride) * bits // 8 for stride in grid.strides[1:]],
+            grid.box,
+            storage.swizzle.width,
+            address=grid.address * bits // 8,
+            swizzle_atom=storage.swizzle.atom,
+            padded=storage.padded,
+        )
+
+
+def _moves(
+    tile: Tile, slides: tuple[Slide, ...], steps: list[tuple[int, int, Index]]
+) -> tuple[int, list[tuple[int, Index]]]:
+    """The least movement, and the (stride, count) pairs that are added to it. No stride or count is negative.
+
+    Each of `steps` is a digit's extent, its stride, and its value.
+    """
+    least, moves = sum(slide.least for slide in slides), [(slide.stride, _count(tile, slide)) for slide in slides]
+    for extent, stride, number in steps:
+        if stride < 0:  # count from the other end
+            least += stride * (extent - 1)
+            moves.append((-stride, extent - 1 - number if isinstance(number, int) else binary("^", number, 1)))
+        elif stride:
+            moves.append((stride, number))
+    return least, moves
+
+
+def _count(tile: Tile, slide: Slide) -> Index:
+    """How many of its strides a run-time start has moved the view from its least place."""
+    moving, moves = slide.span.dynamic, moves_of(tile, slide.span)
+    assert moving
+    assert moves
+    if len(moves.cycle) == 1 and moves.per_cycle > 0:
+        return binary("/", Variable(moving.name), moving.multiple_of)
+    alone = rebuild(type(tile), tile.storage, tile.recipe, (slide.span,))
+    shift = movement.shift_of(alone, 1, slide.stride)
+    return binary("+", shift.above_least, shift.least - slide.least // slide.stride)
+
+
+def _times(count: Index, factor: int) -> Index:
+    """A start is a multiple of what it is divided by, so `(row / 8) * 8` is `row`."""
+    if isinstance(count, ir.Binary) and count.op == "/" and isinstance(count.left, Variable) and count.right == factor:
+        return count.left
+    return binary("*", count, factor)
+
+
+def _bytes(least: int, moves: list[tuple[int, Index]], numerator: int, denominator: int) -> Index:
+    total: Index = least * numerator // denominator
+    for stride, count in moves:
+        total = binary("+", total, _times(count, stride * numerator // denominator))
+    return total

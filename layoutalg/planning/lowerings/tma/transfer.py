@@ -1,0 +1,217 @@
+"""A TMA copy as joint digits. `source` always means global memory and `target` shared memory, for stores too.
+
+TMA clips by the dimensions of its map, so an axis that overhangs needs a dimension of its own, to which nothing else
+may be added. It gets one from a trick: its stride is replaced by a number far beyond all real ones. That stride merges
+with no other, and divides only its own axis's offsets, so the later steps keep it apart without knowing why. An `Edge`
+remembers the real stride.
+
+Take 1000 rows that are 512 apart, read into blocks of 8 rows. A block is inside or outside as a whole, so the rows
+become the digits (8, 512) and (125, 2**64), and only the second is clipped.
+"""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import NamedTuple
+
+from layoutalg.algebra.digits import Digits, extent_of, merge, period, places_of, split
+from layoutalg.algebra.layout import trusted
+from layoutalg.algebra.tiling import AxisSlice, Box, JointDigit, common_boxes, in_target_order, window
+from layoutalg.diagnostics.problems import Rule
+from layoutalg.diagnostics.rules import tma as rules
+from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
+from layoutalg.hardware.memory import VECTOR_BYTES
+from layoutalg.hardware.tensor_map import BOX_ALIGNMENT, MAX_DIM, PADDED_ALIGNMENT, PADDED_ROW
+from layoutalg.ir.operations import Copy
+from layoutalg.planning.moves import Moves, moves_of
+from layoutalg.tiles import GmemTile, SmemTile, Tile
+from layoutalg.tiles.tile import is_whole, local_shape, local_spans, rebuild
+from layoutalg.tiles.views import Span
+
+UNREAL = 1 << 64  # the k-th edge has the stride UNREAL ** k
+
+
+class Refusal(Exception):
+    """No instructions make the copy, because of `rule`."""
+
+    def __init__(self, rule: Rule, message: str) -> None:
+        self.rule, self.message = rule, message
+
+
+class Edge(NamedTuple):
+    """A dimension that clips: `extent` steps that are `real` elements apart, and stand in digits as `stride`."""
+
+    stride: int
+    real: int
+    extent: int
+
+
+class Slide(NamedTuple):
+    """A run-time start, which moves a view by `least`, plus up to `count` times `stride`."""
+
+    span: Span
+    least: int
+    stride: int
+    count: int
+
+
+class Units(NamedTuple):
+    """The hardware's alignments, in elements."""
+
+    bits: int  # of an element in global memory
+    grain: int  # of a start or a stride in global memory
+    vector: int  # 16 bytes of shared memory
+    line: int  # of a box's start in shared memory
+    row: int | None  # the one width that a box can have, if a swizzle or padding fixes it
+    padded: bool
+
+    def bytes_of(self, elements: int) -> str:
+        whole, bits = divmod(elements * self.bits, 8)
+        return str(whole + bits / 8 if bits else whole)
+
+
+class Transfer(NamedTuple):
+    """One CTA's part of the copy at run-time starts of 0. `by_cta` is the step to the other CTA's part, if any."""
+
+    outside: GmemTile
+    inside: SmemTile
+    unrolled: GmemTile  # `outside`, with the strides of `edges`
+    units: Units
+    edges: tuple[Edge, ...]
+    pieces: list[Box]
+    source_slides: tuple[Slide, ...]
+    target_slides: tuple[Slide, ...]
+    by_cta: JointDigit | None
+
+    def real(self, value: int) -> int:
+        """A stride or an offset, in elements of the real buffer."""
+        if -UNREAL < value < UNREAL:
+            return value
+        total = 0
+        for edge in reversed(self.edges):
+            steps, value = divmod(value, edge.stride)
+            total += steps * edge.real
+        return total + value
+
+
+def sides_of(op: Copy) -> tuple[GmemTile, SmemTile]:
+    outside, inside = (op.dst, op.src) if op.src.memory == "shared" else (op.src, op.dst)
+    assert isinstance(outside, GmemTile)
+    assert isinstance(inside, SmemTile)
+    return outside, inside
+
+
+def has_common_padding(op: Copy) -> bool:
+    return op.dst.memory == "shared" and is_whole(op.dst) and _padded_sizes(op.src, op.dst) != local_shape(op.dst)
+
+
+def _padded_sizes(outside: Tile, inside: Tile) -> tuple[int, ...]:
+    """The size of each axis, with the padding that follows it in both tiles, as in a part of a block of scales."""
+    sizes = []
+    for ours, theirs in zip(local_spans(inside), outside.spans, strict=True):
+        ends_together = ours.size == theirs.size and theirs.start + theirs.size == outside.storage.shape[theirs.axis]
+        room = inside.storage.layout.shape[ours.axis], outside.storage.layout.shape[theirs.axis] - theirs.start
+        sizes.append(room[0] if ends_together and not theirs.dynamic and room[0] == room[1] else ours.size)
+    return tuple(sizes)
+
+
+def transfer_of(op: Copy, padding: bool) -> Transfer:
+    """Raises `Refusal`. The operands must match, and have no XOR map but a hardware swizzle.
+
+    With `padding`, a load of a whole shared tile also moves the padding that the two tiles have in common.
+    """
+    outside, inside = sides_of(op)
+    units, targets = _units(inside), _slices(inside, local_spans(inside))
+    if padding:
+        targets = [part._replace(size=size) for part, size in zip(targets, _padded_sizes(outside, inside), strict=True)]
+    unrolled, edges = _unrolled(outside, targets, units)
+    spans = tuple([Span(s.axis, s.start, part.size, s.dynamic) for s, part in zip(outside.spans, targets, strict=True)])
+    sources = _slices(unrolled, spans)
+    offsets = outside.storage.layout.offset, inside.storage.layout.offset
+    pieces = [_joined(in_target_order(box), *offsets) for box in common_boxes(sources, targets)]
+    by_cta = None if (axis := inside.cta_split) is None else _step_to_peer(sources[axis])
+    return Transfer(outside, inside, unrolled, units, edges, pieces, _slides(unrolled), _slides(inside), by_cta)
+
+
+def _units(inside: SmemTile) -> Units:
+    storage = inside.storage
+    bits, swizzle = storage.element.bits, storage.swizzle
+    assert swizzle is not None
+    if storage.padded:
+        return Units(bits, period(bits, 8 * PADDED_ALIGNMENT), VECTOR_BYTES, BOX_ALIGNMENT, PADDED_ROW, True)
+    row = None if swizzle.width == VECTOR_BYTES else 8 * swizzle.width // bits
+    return Units(bits, 8 * VECTOR_BYTES // bits, 8 * VECTOR_BYTES // bits, 8 * BOX_ALIGNMENT // bits, row, False)
+
+
+def _slices(tile: Tile, spans: tuple[Span, ...]) -> list[AxisSlice]:
+    return [AxisSlice(tile.storage.layout.digits[span.axis], span.start, span.size) for span in spans]
+
+
+def _joined(box: Box, source: int, target: int) -> Box:
+    """The box at these offsets, with each two digits that run on in both memories made one."""
+    digits: list[JointDigit] = []
+    for digit in box.digits:
+        last = digits[-1] if digits else None
+        if last and digit.source == last.extent * last.source and digit.target == last.extent * last.target:
+            digits[-1] = JointDigit(last.extent * digit.extent, last.source, last.target)
+        elif digit.extent > 1:
+            digits.append(digit)
+    return Box(box.source + source, box.target + target, tuple(digits))
+
+
+def _unrolled(outside: GmemTile, targets: list[AxisSlice], units: Units) -> tuple[GmemTile, tuple[Edge, ...]]:
+    storage, layout = outside.storage, outside.storage.layout
+    edges: list[Edge] = []
+    digits = list(layout.digits)
+    for span, target in zip(outside.spans, targets, strict=True):
+        if span.reach > (extent := storage.shape[span.axis]):
+            low, real = _below_the_edge(merge(digits[span.axis]), extent, span, target, units)
+            edges.append(Edge(UNREAL ** (len(edges) + 1), real, extent // extent_of(low)))
+            digits[span.axis] = (*low, (MAX_DIM, edges[-1].stride))
+    if not edges:
+        return outside, ()
+    storage = storage._replace(layout=trusted(layout.inputs, tuple(digits), offset=layout.offset))
+    return rebuild(GmemTile, storage, outside.recipe, outside.spans), tuple(edges)
+
+
+def _below_the_edge(digits: Digits, extent: int, span: Span, target: AxisSlice, units: Units) -> tuple[Digits, int]:
+    """The digits of the largest blocks that the edge never cuts, and the stride from one block to the next."""
+    if (last := span.reach - span.size) >= extent:
+        raise Refusal(rules.EDGE, f"a window starts at {last} on axis {span.axis}, wholly past the extent {extent}")
+    *lower, (_, stride) = digits or ((1, units.grain),)
+    aligned = gcd(extent, span.start, target.size, span.dynamic.multiple_of if span.dynamic else 0)
+    place = extent_of(lower)
+    if stride <= 0 or aligned % place:
+        message = f"axis {span.axis} overhangs, so it must run forwards, with its edge and its windows on whole blocks"
+        raise Refusal(rules.EDGE, f"{message}; its digits are {digits}")
+    places = places_of(size for size, _ in window(target).digits or ())[:-1]
+    block = max([each for each in places if aligned % each == 0 and each % place == 0], default=place)
+    halves = split((*lower, (block // place, stride)), block)
+    assert halves is not None
+    return halves[0], stride * block // place
+
+
+def _step_to_peer(first: AxisSlice) -> JointDigit:
+    ours, theirs = window(first), window(first.part(first.size, first.size))
+    if ours.digits is None or ours.digits != theirs.digits:
+        raise Refusal(rules.LAYOUT, "the two CTAs' halves of the global view do not have one pattern")
+    return JointDigit(2, theirs.base - ours.base, 0)
+
+
+def _slides(tile: Tile) -> tuple[Slide, ...]:
+    slides = []
+    for span in tile.spans:
+        if span.dynamic and span.dynamic.max_start:
+            if (moves := moves_of(tile, span)) is None:
+                name, step = span.dynamic.name, span.dynamic.multiple_of
+                message = f"starts of {name!r} that are multiples of {step} do not move all of a view's elements alike"
+                raise Refusal(DYNAMIC_SLICE_STEP, message)
+            if stride := moves.divisor:
+                least, most = _extremes(moves)
+                slides.append(Slide(span, least, stride, (most - least) // stride))
+    return tuple(slides)
+
+
+def _extremes(moves: Moves) -> tuple[int, int]:
+    ends = (*moves.cycle, *map(moves.at, range(moves.starts - len(moves.cycle), moves.starts)))
+    return min(ends), max(ends)
