@@ -189,9 +189,7 @@ class GmemTile(LinearTile):
         spans = tuple(span._replace(size=size) for span, size in zip(self.spans, sizes, strict=True))
         for axis, (old, new) in enumerate(zip(self.spans, spans, strict=True)):
             if old != new and (old.dynamic or old.reach < self.storage.shape[old.axis]):
-                raise BAD_SLICE.error(
-                    f"axis {axis} does not end at the tile's edge: extend first, and then slice"
-                )
+                raise BAD_SLICE.error(f"axis {axis} does not end at the tile's edge: extend first, and then slice")
         return rebuild(type(self), self.storage, self.recipe, spans)
 
     @property

@@ -290,9 +290,7 @@ def overhangs(tile: Tile) -> bool:
 
 def require_inside(tile: Tile) -> None:
     if overhangs(tile):
-        raise VIEW_HAS_NO_LAYOUT.error(
-            f"the view overhangs a tile of {tile.storage.shape}; use .parent and .box"
-        )
+        raise VIEW_HAS_NO_LAYOUT.error(f"the view overhangs a tile of {tile.storage.shape}; use .parent and .box")
 
 
 def may_overlap(tile: Tile) -> bool:

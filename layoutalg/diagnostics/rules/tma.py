@@ -95,7 +95,7 @@ PAIR = Rule(
 EDGE = Rule(
     "tma-edge",
     "layoutalg",
-    "only TMA clips a window that overhangs its tile; the window starts inside, and the edge ends one of its dimensions",
+    "only TMA clips a window that overhangs its tile; it must start inside, and the edge must end a dimension",
     failing=f"la.Copy(la.GmemTile({_RAGGED.format(60)}, la.SmemTile({_TILE}))",
     passing=_load(_RAGGED.format(60), _TILE),
 )

@@ -50,9 +50,7 @@ def cover_copy(op: Copy, transfer: Transfer) -> tuple[list[Batch], list[Refusal]
             return [], [search.obstacle(piece)]
         batches += found
     if (count := instructions_in(batches)) > MAX_INSTRUCTIONS:
-        message = (
-            f"the layouts agree so little that TMA takes {count} instructions; the limit is {MAX_INSTRUCTIONS}"
-        )
+        message = f"the layouts agree so little that TMA takes {count} instructions; the limit is {MAX_INSTRUCTIONS}"
         return [], [Refusal(COPY_TOO_LARGE, message)]
     return batches, []
 

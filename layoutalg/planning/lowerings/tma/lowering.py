@@ -27,7 +27,14 @@ from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, Regis
 from layoutalg.planning.lowerings.tma.cover import Batch, cover_copy, instructions_in
 from layoutalg.planning.lowerings.tma.fixes import fixes_for, through_registers
 from layoutalg.planning.lowerings.tma.grids import Grid, dimension_of, dims_of
-from layoutalg.planning.lowerings.tma.transfer import Refusal, Slide, Transfer, has_common_padding, sides_of, transfer_of
+from layoutalg.planning.lowerings.tma.transfer import (
+    Refusal,
+    Slide,
+    Transfer,
+    has_common_padding,
+    sides_of,
+    transfer_of,
+)
 from layoutalg.planning.moves import moves_of
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label, rebuild
