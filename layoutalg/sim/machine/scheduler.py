@@ -96,7 +96,7 @@ class Scheduler:
 
     def step(self) -> bool:
         """Gives one group a turn, and says whether any thread has yet to exit."""
-        if not (self._take_turn() or self._machine.complete_a_signal() or self._time_out()):
+        if not (self._take_turn() or self._machine.complete_a_signal() or self.time_out()):
             raise self._deadlock()
         return bool(self._ready or self._blocked)
 
@@ -181,7 +181,7 @@ class Scheduler:
             self._blocked.append(_Blocked(site, wait, awaited))
         return bool(awaited)
 
-    def _time_out(self) -> bool:
+    def time_out(self) -> bool:
         """Lets each `try_wait` fail, in case its thread has something else to do, unless that has been tried."""
         state = frozenset((site, wait.threads.tobytes(), awaited) for site, wait, awaited in self._blocked)
         if state in self._timed_out or not any(each.wait.time_out for each in self._blocked):

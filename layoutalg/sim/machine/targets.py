@@ -20,6 +20,7 @@ _TARGETS_WITH = {
     "gather4": f"100 103 110 120 121 {_TCGEN05} 120a 120f 121a 121f",
     "try_cancel": f"100 103 110 120 121 {_TCGEN05} 120a 120f 121a 121f",
     "multicast try_cancel": f"{_TCGEN05} 120a 120f 121a 121f",
+    "setmaxnreg": f"90a {_TCGEN05} 120a 120f 121a 121f",
     "wgmma": "90a",
     "K=96": "103a",
     "an absolute leading offset": "103a",

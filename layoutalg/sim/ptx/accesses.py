@@ -31,17 +31,19 @@ class _Access(NamedTuple):
     semantics: Semantics
     dtype: str
     vector: int
+    has_policy: bool
 
     @classmethod
     def of(cls, op: Decoder) -> _Access:
         space, ordering = op.maybe(*_SPACES), op.maybe(*ORDERINGS)
         semantics = Semantics.of(ordering, op.maybe(*SCOPES) or "gpu")
         op.maybe(*_CACHE_HINTS)
+        has_policy = bool(op.maybe("L2::cache_hint"))
         while op.prefixed("L1::") or op.prefixed("L2::"):
             pass
         if op.name in ("ld", "ldu", "st") and op.maybe("b128"):
             op.modifiers += ["v2", "b64"]  # as `Decoder.items` gives the register
-        access = cls(space, ordering, semantics, op.need(*_TYPES), int(op.maybe("v2", "v4", "v8")[1:] or 1))
+        access = cls(space, ordering, semantics, op.need(*_TYPES), int(op.maybe("v2", "v4", "v8")[1:] or 1), has_policy)
         if access.size > memory.WIDEST:
             raise op.malformed(f"no access has {access.size} bytes")
         return access._replace(space="multimem") if op.name.startswith("multimem") else access
@@ -53,6 +55,10 @@ class _Access(NamedTuple):
     @property
     def strong(self) -> bool:
         return self.ordering not in ("", "weak")
+
+    def operands(self, op: Decoder, count: int) -> list[Operand]:
+        """All but a cache policy, which changes no result."""
+        return op.operands(count + self.has_policy)[:count]
 
     def places(self, op: Decoder, operand: Operand) -> Callable[[Run], list[Place]]:
         locate, space = op.address(operand, self.space), self.space
@@ -94,7 +100,7 @@ def _rows(data: Bits, place: Place) -> Bits:
 
 
 def _loading(op: Decoder, access: _Access, load: Callable[[Run, Place], Bits]) -> Step:
-    target, address = op.operands(2)
+    target, address = access.operands(op, 2)
     find, write = access.places(op, address), access.writer(op, target)
 
     def step(run: Run) -> None:
@@ -117,7 +123,8 @@ def _load(op: Decoder) -> Step:
 
 
 def _store(op: Decoder) -> Step:
-    access, (address, source) = _Access.of(op), op.operands(2)
+    access = _Access.of(op)
+    address, source = access.operands(op, 2)
     find, read = access.places(op, address), access.reader(op, source)
     # Stores to a multimem address must be strong to be written at all, but they carry data and not flags.
     is_flag = access.strong and access.space != "multimem"
@@ -140,7 +147,7 @@ def _reduce(op: Decoder) -> Step:
     operation, access = op.need(*_REDUCTIONS), _Access.of(op)
     op.maybe("noftz")
     returns = op.name == "atom"
-    operands = op.operands(2 + returns + (operation == "cas"))
+    operands = access.operands(op, 2 + returns + (operation == "cas"))
     find, read = access.places(op, operands[returns]), access.reader(op, operands[-1])
     read_expected = access.reader(op, operands[-2]) if operation == "cas" else None
     write = access.writer(op, operands[0]) if returns else None

@@ -116,6 +116,8 @@ class Grid:
                 continue
             spinning.append((cluster, scheduler))
             idle_turns = idle_turns + 1 if cluster.idle else 0
+            if idle_turns > patience // 2 and scheduler.time_out():  # the flag may be set once a `try_wait` has failed
+                idle_turns = 0
             if idle_turns > patience * len(spinning):
                 raise self._deadlock(cluster.run, *cluster.spinner)
 

@@ -15,6 +15,7 @@ from layoutalg.sim.ptx import (
     collectives,
     conversions,
     floats,
+    hints,
     integers,
     logic,
     products,
@@ -31,10 +32,6 @@ from layoutalg.sim.ptx.syntax import Statement
 _PAST_THE_END = 1 << 62
 
 
-def _nothing(run: Run) -> None:
-    pass
-
-
 def _statement(op: Decoder, label: Operand) -> int:
     target = op.statement.scope.find(label.text) if isinstance(label, Name) else None
     if not isinstance(target, int):
@@ -46,7 +43,7 @@ def _branch(op: Decoder) -> Step:
     op.maybe("uni")
     target = _statement(op, op.operands(1)[0])
     op.jump = lambda run: [(target, run.active)]
-    return _nothing
+    return hints.nothing
 
 
 def _switch(op: Decoder) -> Step:
@@ -65,14 +62,14 @@ def _switch(op: Decoder) -> Step:
         return [(targets[choice], run.active[rows]) for (choice,), rows in grouped(choices)]
 
     op.jump = jump
-    return _nothing
+    return hints.nothing
 
 
 def _exit(op: Decoder) -> Step:
     op.maybe("uni")
     op.operands(0)
     op.jump = lambda run: [(_PAST_THE_END, run.active)]
-    return _nothing
+    return hints.nothing
 
 
 def _trap(op: Decoder) -> Step:
@@ -82,23 +79,17 @@ def _trap(op: Decoder) -> Step:
     return step
 
 
-def _hint(op: Decoder) -> Step:
-    """These change only timing, or the share of registers."""
-    op.modifiers.clear()
-    return _nothing
-
-
 _BUILDERS: dict[str, Builder] = {
     "bra": _branch,
     "brx.idx": _switch,
     **dict.fromkeys(("ret", "exit"), _exit),
     "trap": _trap,
-    **dict.fromkeys(("setmaxnreg", "nanosleep", "prefetch", "griddepcontrol"), _hint),
     **accesses.BUILDERS,
     **calls.BUILDERS,
     **cancelling.BUILDERS,
     **collectives.BUILDERS,
     **conversions.BUILDERS,
+    **hints.BUILDERS,
     **integers.BUILDERS,
     **logic.BUILDERS,
     **products.BUILDERS,

@@ -57,3 +57,10 @@ def test_a_finished_block_makes_room():
     body = f"""{ARRIVE} mov.u32 r0, %ctaid.x; setp.ne.u32 p0, r0, 0; @p0 ret;
       spin: ld.acquire.gpu.global.u32 r2, [g0]; setp.lt.u32 p1, r2, 6 * 64; @p1 bra spin; st.global.b32 [g2], r2;"""
     assert exchange(body, blocks=6, core_count=2)[0] == 6 * 64
+
+
+def test_a_spin_is_no_deadlock_while_a_try_wait_can_still_fail():
+    body = """setp.eq.u32 p0, t, 0; @p0 mbarrier.init.shared.b64 [smem], 1; bar.sync 0;
+      @p0 mbarrier.try_wait.parity.shared.b64 p2, [smem], 0; @p0 red.release.gpu.global.add.u32 [g0], 1;
+      spin: ld.acquire.gpu.global.u32 r2, [g0]; setp.eq.u32 p1, r2, 0; @p1 bra spin; st.global.b32 [g2], r2;"""
+    assert exchange(body, blocks=1) == [1]
