@@ -47,9 +47,13 @@ def launch(body, source, result, maps=(None, None), threads=1, cluster=1, target
     """The report, and `result` afterwards. `g0` and `m0` are `source` and its map; `g1` and `m1` are `result`'s."""
     gpu = la.sim.Gpu(max_steps=10_000, **options)
     addresses = [gpu.allocate(source, "source"), gpu.allocate(result, "result")]
-    encoded = [la.sim.encode_tensor_map(each, at) if each else bytes(128) for each, at in zip(maps, addresses, strict=True)]
+    encoded = [
+        la.sim.encode_tensor_map(each, at) if each else bytes(128) for each, at in zip(maps, addresses, strict=True)
+    ]
     try:
-        report = gpu.launch(_KERNEL.format(body=body, target=target), [b"".join(encoded), *addresses], threads, cluster=cluster)
+        report = gpu.launch(
+            _KERNEL.format(body=body, target=target), [b"".join(encoded), *addresses], threads, cluster=cluster
+        )
     except la.LayoutError as error:
         report = error.report
     return report, gpu.read(addresses[1])

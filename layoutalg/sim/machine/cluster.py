@@ -8,6 +8,7 @@ from layoutalg.sim.machine.barriers import Barriers
 from layoutalg.sim.machine.clocks import BULK_READ, BULK_WRITTEN
 from layoutalg.sim.machine.groups import Groups
 from layoutalg.sim.machine.lifetimes import check_outlived
+from layoutalg.sim.machine.map_fences import MapFences
 from layoutalg.sim.machine.mbarriers import Mbarriers
 from layoutalg.sim.machine.memory import ByteMemory
 from layoutalg.sim.machine.state import Machine
@@ -26,6 +27,7 @@ class Cluster:
         self.barriers = Barriers(machine)
         self.mbarriers = Mbarriers(machine, self.shared)
         self.bulk_groups = Groups(machine, [("bulk read", BULK_READ), ("bulk write", BULK_WRITTEN)])
+        self.map_fences = MapFences(machine)
         self._allocator: TmemAllocator | None = None
 
     @functools.cached_property

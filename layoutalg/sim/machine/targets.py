@@ -8,6 +8,7 @@ import re
 from layoutalg.diagnostics.rules.hazards import UNSUPPORTED
 
 _TCGEN05 = "100a 100f 103a 103f 110a 110f"
+_BLACKWELL = f"100 103 110 120 121 {_TCGEN05} 120a 120f 121a 121f"
 _TARGETS_WITH = {
     "tcgen05": _TCGEN05,
     "the .scale_vec spelling": "100a 103a 110a",
@@ -15,13 +16,17 @@ _TARGETS_WITH = {
     "kind i8": "100a 110a",
     "scale-input-d": "100a 100f 103a 103f",
     "tcgen05.ld.red": "103a 103f 110a 110f",
+    "TMA": f"90 90a {_BLACKWELL}",
     "TMA with .cta_group": _TCGEN05,
     "scatter4, and gather4 into shared::cluster": _TCGEN05,
-    "gather4": f"100 103 110 120 121 {_TCGEN05} 120a 120f 121a 121f",
-    "try_cancel": f"100 103 110 120 121 {_TCGEN05} 120a 120f 121a 121f",
+    "try_cancel": _BLACKWELL,
     "multicast try_cancel": f"{_TCGEN05} 120a 120f 121a 121f",
     "setmaxnreg": f"90a {_TCGEN05} 120a 120f 121a 121f",
     "wgmma": "90a",
+    "gather4": _BLACKWELL,
+    "wide swizzle atoms and sub-byte types": _BLACKWELL,
+    "wide swizzle atoms and sub-byte types into shared::cluster": f"100 103 110 {_TCGEN05}",
+    "tensormap.replace": f"90a {_TCGEN05} 120a 120f 121a 121f",
     "K=96": "103a",
     "an absolute leading offset": "103a",
     "8-bit ldmatrix and stmatrix": f"{_TCGEN05} 120a 120f 121a 121f",

@@ -57,7 +57,7 @@ ELEMENTS = (
 SWIZZLE_BYTES = (0, 32, 64, 128, 96)
 ATOMS = ("16B", "32B", "32B with an 8B flip", "64B")
 INTERLEAVE_BYTES = (0, 16, 32)
-_FORMAT = struct.Struct("<Q4Q5Q5I5H6B2x")
+_FORMAT = struct.Struct("<Q4Q5Q5I5I6B2x")
 
 
 class Descriptor(NamedTuple):
@@ -123,6 +123,10 @@ class Descriptor(NamedTuple):
         return ATOMS[self.atom_number]
 
     @property
+    def needs_blackwell(self) -> bool:
+        return self.atom_number > 0 or self.element.bits < 8
+
+    @property
     def row_bytes(self) -> int:
         """Of the box's dimension 0, in global memory."""
         return self.box[0] * self.element.bits // 8
@@ -142,8 +146,7 @@ class Descriptor(NamedTuple):
             return (*values, *[1] * count)[:count]
 
         vectors = [number for values in (self.dims, self.box, self.steps) for number in padded(values, MOST_RANK)]
-        data = _FORMAT.pack(self.address, *padded(self.strides, MOST_RANK - 1), *vectors, *self[5:])
-        return data.ljust(MAP_BYTES, b"\0")
+        return _FORMAT.pack(self.address, *padded(self.strides, MOST_RANK - 1), *vectors, *self[5:])
 
 
 def _element_name(given: TensorMap) -> str:

@@ -154,6 +154,8 @@ def check_map(machine: Machine, thread: int, map_: Descriptor, coordinates: int,
     """That the map is legal, and suits an instruction with so many `coordinates`."""
     if fault := first_fault(map_):
         raise machine.error(ILLEGAL_TENSOR_MAP, thread, f"its tensor map is not legal: {fault}")
+    if map_.needs_blackwell:
+        machine.require("wide swizzle atoms and sub-byte types", thread)
     if map_.rank != (rank := 2 if four_rows else coordinates):
         raise machine.error(ILLEGAL_TENSOR_MAP, thread, f"it is {rank}-dimensional, but its map has rank {map_.rank}")
     if four_rows and map_.box[1] != 1:
@@ -257,12 +259,23 @@ def _store(
     pieces = target.pieces(read())  # two stores of the same bits do not race
     target.record(machine, "bulk reduce" if reduction else "bulk store", thread, thread, pieces)
 
+    if machine.hazards and not reduction and len(set(target.blocks.tolist())) < len(target.blocks):
+        _check_repeats_agree(machine, thread, target, pieces)
+
     def read_late() -> None:
         nonlocal pieces
         if machine.late:
             pieces = target.pieces(read())
 
     cluster.bulk_groups.issue(thread, read_late, lambda: _write(machine, thread, target, pieces, reduction))
+
+
+def _check_repeats_agree(machine: Machine, thread: int, target: Extent, pieces: Bits) -> None:
+    """A scatter may name one row twice, and a map's rows may overlap."""
+    _, firsts, inverse = np.unique(target.starts, return_index=True, return_inverse=True)
+    if (differs := (pieces.values != pieces.values[firsts[inverse]]).any(axis=1)).any():
+        place = target.memory.name_address(target.starts[differs.argmax()])
+        machine.report(hazards.RACE, thread, f"it writes {place} twice, in no order, and the values differ")
 
 
 def _write(machine: Machine, thread: int, target: Extent, pieces: Bits, reduction: Reduction | None) -> None:

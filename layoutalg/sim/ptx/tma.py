@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutalg.diagnostics.rules import hazards
-from layoutalg.diagnostics.rules.bulk_copies import ILLEGAL_TENSOR_MAP
 from layoutalg.sim.machine import tma
 from layoutalg.sim.machine.boxes import Extent, Tensor
 from layoutalg.sim.machine.memory import ByteMemory
-from layoutalg.sim.machine.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, UNIT, Descriptor, decoded
+from layoutalg.sim.machine.tensor_maps import UNIT
 from layoutalg.sim.machine.values import Array
+from layoutalg.sim.ptx import tensor_maps
 from layoutalg.sim.ptx.decoding import SHARED, Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Operand, TensorAddress
 from layoutalg.sim.ptx.state import Run
@@ -27,6 +27,7 @@ _Column = Callable[[Run], Array]
 
 def _each_thread(run: Run, *columns: _Column) -> Iterator[tuple[int, ...]]:
     """Each thread issues a copy of its own. Gives the thread, and then its operands."""
+    run.machine.require("TMA", run.active[0])
     return zip(run.active.tolist(), *(column(run).tolist() for column in columns), strict=True)
 
 
@@ -45,20 +46,8 @@ def _in_global(run: Run, thread: int, address: int, size: int) -> Extent:
     return Extent.of(run.machine, thread, memory, memory.whole, offset, size)
 
 
-def _descriptor(run: Run, thread: int, address: int) -> Descriptor:
-    machine, (memory, offset) = run.machine, _place(run, "", thread, address)
-    if memory.space == "shared":
-        raise machine.error(ILLEGAL_TENSOR_MAP, thread, "a tensor map must be in param, const or global memory")
-    if offset % MAP_ALIGNMENT:
-        message = f"its tensor map is at {memory.name_address(offset)}, which is not a multiple of {MAP_ALIGNMENT}"
-        raise machine.error(hazards.MISALIGNED, thread, message)
-    data = Extent.of(machine, thread, memory, memory.whole, offset, MAP_BYTES).read(machine, thread)
-    machine.require_defined(data, thread, "a tensor map")
-    return decoded(data.values.tobytes())
-
-
 def _tensor(run: Run, thread: int, address: int, coordinates: int, four_rows: bool) -> Tensor:
-    descriptor = _descriptor(run, thread, address)
+    descriptor = tensor_maps.descriptor_at(run, thread, address)
     tma.check_map(run.machine, thread, descriptor, coordinates, four_rows)
     memory, offset = _place(run, "global", thread, descriptor.address)
     return Tensor(descriptor._replace(address=offset), memory, memory.whole)
@@ -160,6 +149,8 @@ def _copy_tensor(op: Decoder) -> Step:
             if box.four_rows:
                 run.machine.require(_FOUR_ROWS if to == "shared::cluster" else "gather4", thread)
             tensor = _tensor(run, thread, address, len(coordinates), box.four_rows)
+            if to == "shared::cluster" and tensor.descriptor.needs_blackwell:
+                run.machine.require("wide swizzle atoms and sub-byte types into shared::cluster", thread)
             signal = tma.Signal(mbarrier, mask if multicast else None, cta_group)
             tma.load_tensor(run.cluster, thread, tensor, coordinates, target, signal, box.four_rows)
 
@@ -218,6 +209,7 @@ def _wait(op: Decoder) -> Step:
 
 
 BUILDERS: dict[str, Builder] = {
+    **tensor_maps.BUILDERS,
     **dict.fromkeys(("cp.async.bulk", "cp.reduce.async.bulk"), _copy_bytes),
     **dict.fromkeys(("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor"), _copy_tensor),
     "cp.async.bulk.prefetch": _prefetch,

@@ -75,7 +75,9 @@ def random_case(seed, lowest):
         strides[axis] = reach + 16 * chance.randint(0, 2)
         reach = strides[axis] * dims[axis]
     address = 16 * chance.randint(0, 8)
-    tensor_map = TensorMap(f"u{8 * size}", dims, strides[1:], box, swizzle, swizzle_atom=atom, steps=steps, address=address)
+    tensor_map = TensorMap(
+        f"u{8 * size}", dims, strides[1:], box, swizzle, swizzle_atom=atom, steps=steps, address=address
+    )
     corner = [chance.choice([0, 0, 0, lowest, 1, 2]) for _ in box]
     corner[0] *= 16 // size
     return tensor_map, corner, size, address + reach, 128 * chance.randint(0, 7)
@@ -174,7 +176,20 @@ TYPES = {"u32": "u4", "s32": "i4", "u64": "u8", "s64": "i8", "f16": "f2", "bf16"
 
 
 @pytest.mark.parametrize(
-    "form", ["add.f32", "add.bf16", "add.u64", "min.s32", "min.f16", "max.s64", "xor.u32", "and.u64", "or.s32", "inc.u32", "dec.u32"]
+    "form",
+    [
+        "add.f32",
+        "add.bf16",
+        "add.u64",
+        "min.s32",
+        "min.f16",
+        "max.s64",
+        "xor.u32",
+        "and.u64",
+        "or.s32",
+        "inc.u32",
+        "dec.u32",
+    ],
 )
 def test_reductions_with_a_map_and_without(form):
     operation, name = form.split(".")
@@ -203,9 +218,11 @@ def test_a_pair_counts_its_loads_at_the_even_cta(multicast):
     source, maps = noise((2, 256)), (TensorMap("u8", (256, 2), (256,), (256, 1)), None)
     copy = f"cp.async.bulk.tensor.2d.shared::cluster.global.{SIGNAL}.cta_group::2"
     operands = "[smem], [m0, {0, r2}], [r0]"
-    issue = f"setp.lt.u32 q, rank, 2; shl.b32 r3, 5, rank; cvt.u16.u32 h, r3; @q {copy}.multicast::cluster {operands}, h;"
-    body = f""".reg .b16 h; and.b32 r1, rank, 2; and.b32 r2, rank, 1; mov.u32 r0, bar; mapa.shared::cluster.u32 r0, r0, r1;
-        {issue if multicast else f"{copy} {operands};"}
+    issue = (
+        f"setp.lt.u32 q, rank, 2; shl.b32 r3, 5, rank; cvt.u16.u32 h, r3; @q {copy}.multicast::cluster {operands}, h;"
+    )
+    body = f""".reg .b16 h; and.b32 r1, rank, 2; and.b32 r2, rank, 1; mov.u32 r0, bar;
+        mapa.shared::cluster.u32 r0, r0, r1; {issue if multicast else f"{copy} {operands};"}
         setp.ne.u32 q, r2, 0; @q bra odd; {expect(512)} {wait()} odd: {CLUSTER_BARRIER} {EACH_STORES_ITS_OWN}"""
     assert_array_equal(run(body, source, np.zeros((4, 256), np.uint8), maps, cluster=4), source[[0, 1, 0, 1]])
 

@@ -118,7 +118,12 @@ PEER = "mov.u32 r0, smem; xor.b32 r1, rank, 1; mapa.shared::cluster.u32 r0, r0, 
         (store(32, target="g1+8176"), None, "access-out-of-bounds", "8176 to 8208 of result"),
         (store(16) + FINISH, None, "read-of-unwritten-memory", "byte 0 of result"),
         ("cp.async.bulk.prefetch.L2.global [g0], 8;", None, "access-misaligned", "8 bytes"),
-        (f"cp.async.bulk.shared::cluster.shared::cta.{SIGNAL} [smem], [smem+16], 16, [bar];", None, "illegal-instruction", "another"),
+        (
+            f"cp.async.bulk.shared::cluster.shared::cta.{SIGNAL} [smem], [smem+16], 16, [bar];",
+            None,
+            "illegal-instruction",
+            "another",
+        ),
     ],
 )
 def test_an_illegal_copy_names_its_cause(body, tensor_map, code, words):
@@ -140,5 +145,5 @@ def test_what_a_target_lacks(target, body, tensor_map):
 
 
 def test_a_map_must_be_a_tensor_map():
-    with pytest.raises(la.LayoutError, match="must be a layoutalg.hardware.TensorMap, not ndarray"):
+    with pytest.raises(la.LayoutError, match="TensorMap, not ndarray"):
         la.sim.TensorMapArgument(np.zeros(4), MATRIX)

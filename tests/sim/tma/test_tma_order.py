@@ -51,13 +51,16 @@ MISTAKES = {
         f"@p st.global.b32 [g0], t; «fence.proxy.async.global;|{FENCE}»\n{loaded(256)}",
         NO_FENCE,
     ),
-    "a store is not committed": (f"{loaded(256)} {store(256)} «{COMMIT}|» {done(0, '.read')}\n{WRITE} {FINISH}", NOT_AWAITED),
+    "a store is not committed": (
+        f"{loaded(256)} {store(256)} «{COMMIT}|» {done(0, '.read')}\n{WRITE} {FINISH}",
+        NOT_AWAITED,
+    ),
     "the newest group is left": (
         f"{loaded(256)} {store(256)} {COMMIT} «{COMMIT}|» {done(1, '.read')}\n{WRITE} {FINISH}",
         NOT_AWAITED,
     ),
     "a wait is its own thread's": (
-        f"{loaded(256)} {store(256)} {COMMIT} {done(0)} «{BARRIER}|»\n{LAST} st.shared.b32 [smem], t;",
+        f"{loaded(256)} {store(256)} {BARRIER} {COMMIT} {done(0)} «{BARRIER}|»\n{LAST} st.shared.b32 [smem], t;",
         NOT_AWAITED,
     ),
     "the source is read but the target not written": (
@@ -70,7 +73,6 @@ MISTAKES = {
         NOT_AWAITED,
     ),
     "only reductions commute": (f"{loaded(256)} «{REDUCE}|{store(256)}»\n{REDUCE} {FINISH}", NOT_AWAITED),
-    "an exit before a store has read": (f"{loaded(256)} {store(256)} {COMMIT} «{done(0, '.read')}|»", NOT_AWAITED),
     "an exit before a load has landed": (f"{expect(256)}\n{load(256)} «{wait()}|»", NOT_AWAITED),
 }
 
@@ -113,6 +115,17 @@ def test_only_a_strict_run_wants_a_fence_between_a_read_and_a_refill():
     assert (list(hazards(body, threads=64)), list(hazards(body, threads=64, strict=True))) == ([], [NO_FENCE])
 
 
+def test_a_strict_run_wants_a_stores_source_read_before_the_exit():
+    body = f"{loaded(256)} {store(256)} {COMMIT}"
+    assert [list(hazards(body + waits, strict=True)) for waits in ("", done(0, ".read"))] == [[NOT_AWAITED], []]
+
+
+def test_a_scatter_that_names_a_row_twice_races_with_itself():
+    scatter = "cp.async.bulk.tensor.2d.global.shared::cta.tile::scatter4.bulk_group [m1, {0, 0, 2, 2, 3}], [smem];"
+    maps = None, TensorMap("u32", (8, 4), (32,), (8, 1))
+    assert "writes byte 64 of result twice" in hazards(loaded(128) + scatter + FINISH, maps)["race"]
+
+
 def test_bytes_may_come_before_they_are_expected_and_be_counted_by_hand():
     by_hand = "mbarrier.expect_tx.relaxed.cta.shared.b64 [bar], 300; mbarrier.complete_tx.shared.b64 [bar], {};"
     body = f"{load(256)} {by_hand} mbarrier.arrive.shared.b64 _, [bar];"
@@ -151,7 +164,10 @@ def test_a_multicast_must_wait_for_the_other_ctas_readers():
     assert "in CTA 1" in hazards(written(text, 1), cluster=2)["race"]
 
 
-RELEASE, ACQUIRE = "fence.proxy.tensormap::generic.release.gpu;", "fence.proxy.tensormap::generic.acquire.gpu [g1], 128;"
+RELEASE, ACQUIRE = (
+    "fence.proxy.tensormap::generic.release.gpu;",
+    "fence.proxy.tensormap::generic.acquire.gpu [g1], 128;",
+)
 
 
 @pytest.mark.parametrize("left_out", ["", RELEASE, ACQUIRE])
