@@ -126,6 +126,14 @@ def test_a_scatter_that_names_a_row_twice_races_with_itself():
     assert "writes byte 64 of result twice" in hazards(loaded(128) + scatter + FINISH, maps)["race"]
 
 
+def test_a_load_shows_that_its_issuer_has_seen_a_phase():
+    """Warp 1 waits for phase 0 of `bar+8` and then loads. Warp 0 waits for the load, and then completes phase 1."""
+    arrive, copy = "@p mbarrier.arrive.shared.b64 _, [bar+8];", load(16).replace("@p", LAST)
+    text = f"{expect(16)} {arrive} setp.lt.u32 q, t, 32; @q bra on; «{SECOND_WAIT} {copy}|{copy} {SECOND_WAIT}» ret;"
+    text += f"on: {wait()} {arrive}"
+    assert [list(hazards(written(text, choice), threads=64)) for choice in (0, 1)] == [[], ["mbarrier-missed-phase"]]
+
+
 def test_bytes_may_come_before_they_are_expected_and_be_counted_by_hand():
     by_hand = "mbarrier.expect_tx.relaxed.cta.shared.b64 [bar], 300; mbarrier.complete_tx.shared.b64 [bar], {};"
     body = f"{load(256)} {by_hand} mbarrier.arrive.shared.b64 _, [bar];"
