@@ -37,6 +37,7 @@ from triton.experimental.gluon._runtime import GluonASTSource  # noqa: E402
 
 import layoutalg_mosaic as lam  # noqa: E402
 from layoutalg_mosaic.packing import from_words, to_words  # noqa: E402
+from tests.support import triton_layouts  # noqa: E402
 
 SHAPE = (128, 128)
 _NAMES = (
@@ -84,22 +85,28 @@ def bank_conflicts(ptx: str) -> int:
     return sum(line.bank_conflicts for line in gpu.accesses)
 
 
-def quality(ptx: str, scratch: int) -> Quality:
-    def count(opcodes: str) -> int:
-        return len(re.findall(rf"(?m)^\s*(?:@!?%\w+\s+)?(?:{opcodes})\b", ptx))
+def _count(ptx: str, opcodes: str) -> int:
+    return len(re.findall(rf"(?m)^\s*(?:@!?%\w+\s+)?(?:{opcodes})\b", ptx))
 
+
+def quality(ptx: str, scratch: int) -> Quality:
     packs = len(re.findall(r"mov\.b32\s+%\w+,\s*\{", ptx))  # ptxas makes a prmt of each
     built = assemble(ptx)
-    counts = count(_MOVES), count("prmt|selp") + packs, count("bar|barrier")
+    counts = _count(ptx, _MOVES), _count(ptx, "prmt|selp") + packs, _count(ptx, "bar|barrier")
     return Quality(*counts, scratch, bank_conflicts(ptx), built.registers, built.spill_bytes)
 
 
 @gluon.jit
 def _gluon_kernel(
-    source: gl.constexpr, destination: gl.constexpr, dtype: gl.constexpr, make: gl.constexpr, use: gl.constexpr
+    source: gl.constexpr,
+    destination: gl.constexpr,
+    shape: gl.constexpr,
+    dtype: gl.constexpr,
+    make: gl.constexpr,
+    use: gl.constexpr,
 ):
     pack: gl.constexpr = 32 // dtype.primitive_bitwidth
-    zeros = gl.zeros([128, 128], dtype, source)
+    zeros = gl.zeros(shape, dtype, source)
     x = gl.inline_asm_elementwise(make, "=r,r", [zeros], zeros.dtype, False, pack)
     gl.inline_asm_elementwise(use, "=r,r", [gl.convert_layout(x, destination)], zeros.dtype, False, pack)
 
@@ -109,16 +116,21 @@ def gluon_compile(case: Case) -> Any:
         bases = dict(la.to_triton(LAYOUTS[name].bind(SHAPE)).bases)
         return gl.DistributedLinearLayout(bases["register"], bases["lane"], bases["warp"], [], list(SHAPE))
 
-    dtype = {8: gl.uint8, 16: gl.uint16, 32: gl.uint32}[case.bits]
+    return _gluon_conversion(linear(case.source), linear(case.destination), SHAPE, case.bits, warps=4)
+
+
+def _gluon_conversion(source: Any, destination: Any, shape: tuple[int, ...], bits: int, warps: int) -> Any:
+    dtype = {8: gl.uint8, 16: gl.uint16, 32: gl.uint32}[bits]
     constants = {
-        "source": linear(case.source),
-        "destination": linear(case.destination),
+        "source": source,
+        "destination": destination,
+        "shape": shape,
         "dtype": dtype,
         "make": _MAKE,
         "use": _USE,
     }
-    source = GluonASTSource(_gluon_kernel, dict.fromkeys(constants, "constexpr"), constants)
-    return triton.compile(source, target=GPUTarget("cuda", 100, 32), options={"num_warps": 4})
+    kernel = GluonASTSource(_gluon_kernel, dict.fromkeys(constants, "constexpr"), constants)
+    return triton.compile(kernel, target=GPUTarget("cuda", 100, 32), options={"num_warps": warps})
 
 
 def gluon_quality(case: Case) -> Quality:
@@ -191,6 +203,26 @@ def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
     yield from ("", f"Cases with more moves, more instructions or new spills: {len(worse)}", *worse)
 
 
+def warps_report(count: int = 100) -> Iterator[str]:
+    """Random pairs of Gluon's own layouts. Each instruction of a plan is one of PTX, so the plan is what is counted."""
+    yield from ("| Warps | Conversions | Gluon's moves | Ours | With more than Gluon's |", "|---|---|---|---|---|")
+    worse = []
+    for warps in (1, 2, 8, 16):
+        rng, moves = random.Random(warps), []
+        for _ in range(count):
+            source, destination, shape, bits = triton_layouts.conversion(rng, warps)
+            compiled = _gluon_conversion(source, destination, shape, bits, warps)
+            copy = la.Copy(*(la.Fragment(shape, f"u{bits}", layout) for layout in (source, destination)))
+            counts = la.plan(copy, scratch_bytes=compiled.metadata.shared).counts()
+            ours = sum(number for opcode, number in counts.items() if re.match(_MOVES, opcode))
+            moves.append((_count(compiled.asm["ptx"], _MOVES), ours))
+            if ours > moves[-1][0]:
+                worse.append(f"{copy!r}, {compiled.metadata.shared} bytes: {counts}; Gluon: {moves[-1][0]}")
+        totals = *map(sum, zip(*moves, strict=True)), sum(ours > theirs for theirs, ours in moves)
+        yield f"| {warps} | {count} | {' | '.join(map(str, totals))} |"
+    yield from worse
+
+
 def rows() -> list[Row]:
     cases = random.Random(0).sample(CASES, len(CASES))
     unchanged = Case("WGMMA", "WGMMA", 32)
@@ -208,4 +240,7 @@ def rows() -> list[Row]:
 
 
 if __name__ == "__main__":
-    print("\n".join(quality_report()) if "--quality" in sys.argv else report(rows()))
+    if "--warps" in sys.argv:
+        print("\n".join(warps_report()))
+    else:
+        print("\n".join(quality_report()) if "--quality" in sys.argv else report(rows()))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from layoutalg.algebra.layout import Layout, Shape
+    from layoutalg.hardware.dtypes import DType
     from layoutalg.ir.plan import Plan
 
 
@@ -23,11 +24,13 @@ def svg(value: object) -> str:
     return drawing.svg(value)
 
 
-def foreign_layout(layout: object) -> Any:
-    """Our form of another tool's layout."""
-    from layoutalg.interop import mosaic
+def foreign_layout(
+    layout: object, memory: str, shape: tuple[int, ...], cta_split: int | None, element: DType
+) -> tuple[Any, Any]:
+    """Another tool's layout, or its print: what a tile's `repr` shows for it, and our form of it."""
+    from layoutalg.interop import foreign
 
-    return mosaic.from_jax(layout)
+    return foreign.for_tile(layout, memory, shape, cta_split, element)
 
 
 def restore_plan(text: str | bytes) -> Plan:

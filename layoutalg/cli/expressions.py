@@ -1,6 +1,7 @@
 """Reads tiles and operations from Python text, without running it.
 
-The text is what `repr` prints, or a few assignments that build up to it. Its value is that of the last line.
+The text is what `repr` prints, or a few assignments that build up to it. Its value is that of the last line. Other
+tools' layouts may stand in it as they are printed.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.LShift: operator.lshift,
     ast.Pow: operator.pow,
 }
+_NOT_PYTHON = re.compile(r"#\w|\w<\d+x|<\w*Layout\.|(?:Reduced|Parameterized)Layout\(|Transform\(")
 _MAX_BITS = 64
 _MAX_CHARACTERS = 1 << 21  # without white space
 _MAX_PARTS = 1 << 18  # of one value, with every name written out
@@ -54,9 +56,15 @@ def evaluate(text: str) -> Any:
     >>> evaluate("t = la.TmemTile((128, 2 * 32), f32); t[64:].T")
     TmemTile((128, 64), 'f32')[64:128, :].T
     """
-    reader, value = _Reader(), None
+    reader, value, script = _Reader(), None, tidy(text)
+    if _NOT_PYTHON.search(script):
+        from layoutalg.cli.pasted_layouts import lifted  # noqa: PLC0415 - start-up time
+
+        script, reader.variables = lifted(script)
     try:
-        for statement in _parse(tidy(text)).body:
+        if not (statements := _parse(script).body):
+            raise EXPRESSION.error("the text holds nothing but comments")
+        for statement in statements:
             try:
                 value = reader.run(statement, value)
             except LayoutError as error:

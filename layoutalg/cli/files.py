@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from layoutalg.diagnostics.rules.cli import FILE, USAGE
 
-_FILE_NAME = re.compile(r"[^\s()]*[/\\][^\s()]*|(?!.*: )[^()\n]+\.(py|txt|log|npy|npz|json)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\s()]*[/\\][^\s()]*|(?!.*: )[^()\n]+\.(py|txt|log|npy|npz|json|ttgir|mlir)", re.IGNORECASE)
 _MAX_TEXT_BYTES = 1 << 24
 _MAX_PATH = 4096
 _STDIN, _STDOUT = 0, 1

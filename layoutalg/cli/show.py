@@ -9,10 +9,12 @@ from typing import Any
 import click
 
 import layoutalg as la
-from layoutalg.cli import files, output
+from layoutalg.cli import dump_listing, files, output
 from layoutalg.cli.expressions import evaluate, tidy
 from layoutalg.diagnostics.rules.cli import USAGE
+from layoutalg.interop.foreign import is_foreign
 from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.tiles.named_layouts import is_name
 from layoutalg.viz.model import Picture
 from layoutalg.viz.panels import Bars, Grid
 
@@ -26,10 +28,12 @@ def drawable_in(text: str, target: str) -> Any:
     """What a name, CuTe text or an expression stands for. An operation stands for its plan."""
     text = tidy(text).strip()
     if _NAME.fullmatch(text):
-        return la.named(text)
-    if _CUTE.match(text):
+        return la.named(text) if is_name(text) else text
+    if _CUTE.match(text) and not is_foreign(text):
         return la.Layout.from_cute(text)
     value = evaluate(text)
+    if is_foreign(value):
+        return value
     if isinstance(value, str):
         return la.Layout.from_cute(value) if _CUTE.match(value) else la.named(value)
     if isinstance(value, list):
@@ -59,7 +63,7 @@ def _window(_context: click.Context, _option: click.Parameter, text: str | None)
 @click.command()
 @click.argument("thing", required=False)
 @click.argument("other", required=False)
-@click.option("--shape", callback=_shape, metavar="128x64", help="For a register layout.  [default: its smallest]")
+@click.option("--shape", callback=_shape, metavar="128x64", help="For a layout with none.  [default: its smallest]")
 @click.option("--window", callback=_window, metavar="ROWS,COLUMNS", help="The part to label, such as 64:96,0:16.")
 @click.option("-o", "--out", type=click.Path(path_type=Path), metavar="FILE", help="Write a .svg or a .txt file.")
 @click.option("--target", default="sm_100a", show_default=True, metavar="NAME", help="For an operation's plan.")
@@ -77,14 +81,18 @@ def show(
 ) -> None:
     """Draw THING, or where it differs from OTHER.
 
-    Each is the name of a register layout, CuTe text, or a layout, tile or operation as it is written in Python; or a
-    file that holds one. Without THING, standard input is read.
+    Each is the name of a register layout, a layout as CuTe, Triton or JAX prints it, or a layout, tile or operation as
+    it is written in Python; or a file that holds one. Without THING, standard input is read.
+
+    For a TTGIR dump, it lists the layouts, and the bank conflicts of each shared load and store. OTHER may then be the
+    #name of a layout to draw.
 
     \b
     Examples:
       layoutalg show WGMMA --shape 64x16
       layoutalg show WGMMA WGMMA_TRANSPOSED
       layoutalg show "Sw<2,0,2> o (4,4):(4,1)"
+      layoutalg show "#ttg.swizzled_shared<{vec = 8, perPhase = 1, maxPhase = 8, order = [1, 0]}>"
       layoutalg show "metadata_tile('tmem', m=128, k=128, a_dtype='bf16')" -o metadata.svg
     """
     if listing:
@@ -97,7 +105,15 @@ def show(
     arguments, target = [thing] if other is None else [thing, other], la.hardware.target_of(target).name
     if out is not None:
         files.protect_inputs(out, *arguments)
-    things = [drawable_in(files.text_from(argument, "a layout or a tile"), target) for argument in arguments]
+    texts = [files.text_from(argument, "a layout or a tile") for argument in arguments]
+    if other is None and (dump := dump_listing.listing_of(tidy(texts[0]), target)):
+        if shape or window or (out is not None and out.suffix.lower() == ".svg"):
+            raise USAGE.error("a dump is listed and not drawn; name one of its layouts, as in `show FILE '#mma'`")
+        _list_dump(dump, out, as_json)
+        return
+    if other is not None and re.fullmatch(r"#\w+", other):
+        texts, other = [f"{tidy(texts[0])}\n{other}"], None
+    things = [drawable_in(text, target) for text in texts]
     if other is None:
         picture = la.viz.picture(things[0], shape, window=window)
     else:
@@ -108,6 +124,16 @@ def show(
         output.say_json(_data(picture, cropped=window is not None) | ({"file": str(out)} if out else {}))
     elif out is None:
         la.viz.show(picture)
+
+
+def _list_dump(dump: dict[str, Any], out: Path | None, as_json: bool) -> None:
+    text = "\n".join(dump_listing.lines_of(dump))
+    if out is not None:
+        files.write_text(out, text + "\n")
+    if as_json:
+        output.say_json(dump | ({"file": str(out)} if out else {}))
+    elif out is None:
+        output.say(text)
 
 
 def _list_names(as_json: bool) -> None:

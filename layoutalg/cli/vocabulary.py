@@ -23,7 +23,7 @@ _FUNCTIONS = {
         "Splat Strided Tiled TmemTiled Tiling Replicated Unreduced named tmem_layout Layout Layout.from_cute",
         "compose coalesce complement right_inverse left_inverse transpose reshape broadcast reduce recast",
         "logical_divide zipped_divide tiled_divide logical_product zipped_product tiled_product",
-        "blocked_product raked_product slice_layout swizzle_xor",
+        "blocked_product raked_product slice_layout swizzle_xor from_triton",
         "planning.allocate planning.bank_conflicts",
     )
     for path in names.split()
@@ -49,10 +49,14 @@ def function_named(path: list[str]) -> Any:
     if fold(path[-1]) in _WRAPPERS:
         return _unwrapped
     for name in ("".join(path[-2:]), path[-1]):
-        if found := _FUNCTIONS.get(fold(name)):
+        if (found := _FUNCTIONS.get(fold(name))) and name != "SliceLayout":  # Gluon's, and not our slice_layout
             return reduce(getattr, found.split("."), la)
     if (layout := _layout_named(path)) is not None:
         return lambda *arguments, **options: la.named(layout, *arguments, **options)
+    from layoutalg.cli.pasted_layouts import gluon_constructor  # noqa: PLC0415 - start-up time
+
+    if (constructor := gluon_constructor(path)) is not None:
+        return constructor
     known = [*_FUNCTIONS.values(), *la.layout_names()]
     raise EXPRESSION.error(f"{'.'.join(path)} is not one of layoutalg's constructors{suggestion(path[-1], known)}")
 

@@ -53,6 +53,8 @@ def describe_layout(layout: Layout, vec_size: int | None) -> Described:
     if layout.outputs == TMEM_AXES and layout.radices == TMEM_RADICES:
         return _in_tensor_memory(_unscrambled(layout))
     extents = dict(zip(layout.inputs, layout.shape, strict=True))
+    if set(extents) == set(INPUTS) and extents["warp"] != WARPS:
+        raise JAX_INEXPRESSIBLE.error(f"the layout is on {extents['warp']} warps, and JAX's are all on {WARPS}")
     if set(extents) != set(INPUTS) or (extents["lane"], extents["warp"]) != (LANES, WARPS):
         raise JAX_INEXPRESSIBLE.error(
             f"a layout from {extents} to {layout.outputs} is neither a fragment's, from slot, lane (32) and warp (4), "

@@ -11,7 +11,9 @@ from layoutalg.diagnostics.arguments import integer, integers, shown
 from layoutalg.diagnostics.rules.registers import JAX_INEXPRESSIBLE, LAYOUT_PARAMETERS
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.interop.describe import describe_layout, describe_tile
-from layoutalg.tiles.named_layouts import named
+from layoutalg.interop.mosaic_text import value_of
+from layoutalg.interop.pasted import Pasted
+from layoutalg.tiles.named_layouts import is_name, named
 from layoutalg.tiles.registers import RegisterLayout, Replicated, Splat, Strided, Tiled, Unreduced
 from layoutalg.tiles.tile import Tile
 from layoutalg.tiles.tiling import Shape, Tiling
@@ -32,7 +34,7 @@ def from_jax(obj: Any) -> Converted | Any:
     """Our form of a Mosaic GPU or Pallas layout. For Mosaic GPU's, `to_jax(from_jax(obj)) == obj`.
 
     A register layout gives a `Splat`, `Strided` or `Tiled`, a `TMEMLayout` gives a `TmemTiled`, and a `Tiling` a
-    `Tiling`. A `FragmentedArray` or a `TMEMRef` stands for its layout.
+    `Tiling`. A `FragmentedArray` or a `TMEMRef` stands for its layout. So does a layout's repr or MLIR attribute.
 
     >>> import jax.experimental.mosaic.gpu as mgpu
     >>> from_jax(mgpu.WGMMA_LAYOUT) == named("WGMMA")
@@ -40,6 +42,8 @@ def from_jax(obj: Any) -> Converted | Any:
     """
     if isinstance(obj, type):
         raise BAD_ARGUMENT.error(f"from_jax takes a layout, not the class {obj.__name__}")
+    if isinstance(obj, str) and not is_name(obj):
+        obj = value_of(Pasted(obj).subject(lambda term: term.name.startswith("#mosaic_gpu.")))
     if isinstance(obj, RegisterLayout | Tiling | Replicated | Unreduced):
         return obj
     if hasattr(obj, "to_mgpu"):
@@ -72,7 +76,7 @@ def to_jax(layout: Any, shape: Sequence[int] | None = None, *, vec_size: int | N
     wanted = None if shape is None else integers(shape, "the shape", minimum=1)
     length = None if vec_size is None else integer(vec_size, "vec_size", minimum=1)
     if isinstance(layout, str):
-        layout = named(layout)
+        layout = named(layout) if is_name(layout) else from_jax(layout)
     elif isinstance(layout, Tile | Layout):
         layout, own = describe_tile(layout, length) if isinstance(layout, Tile) else describe_layout(layout, length)
         if wanted not in (None, own):

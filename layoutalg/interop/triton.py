@@ -15,6 +15,10 @@ from layoutalg.algebra.xor import is_power_of_two, next_power_of_two
 from layoutalg.diagnostics.arguments import flag, integers, shown
 from layoutalg.diagnostics.rules.algebra import MALFORMED, NOT_TRITON
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+from layoutalg.interop.encodings.base import Encoding, powers
+from layoutalg.interop.encodings.binding import offsets
+from layoutalg.interop.encodings.memories import PaddedShared
+from layoutalg.interop.foreign import Typed, is_foreign, read
 
 if TYPE_CHECKING:
     from triton.tools import LinearLayout
@@ -49,9 +53,16 @@ class TritonBases(NamedTuple):
 
 
 def from_triton(
-    source: Any, outputs: Sequence[str] | Mapping[str, int] | None = None, *, rename: bool = True
+    source: Any,
+    outputs: Sequence[str] | Mapping[str, int] | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    rename: bool = True,
 ) -> Layout:
-    """The layout of a Triton `LinearLayout`, a Gluon linear layout, a `TritonBases`, or plain bases.
+    """The layout of a Triton `LinearLayout`, a Gluon layout or its TTGIR text, a `TritonBases`, or plain bases.
+
+    It goes from places to coordinates, as Triton's does. Only a padded layout, whose gaps hold no element, goes from
+    coordinates to `offset`. `shape` is the array's: by default its type's, or the smallest that shows the pattern.
 
     Plain bases map each input's name to its list of bases. `outputs` then names the outputs, and gives their extents
     if it is a mapping. With `rename`, `register` becomes `slot` and `dim0` becomes `d0`, as in a fragment's layout.
@@ -59,6 +70,14 @@ def from_triton(
     >>> from_triton({"register": [[0, 1]], "lane": [[0, 2], [1, 1]]})(slot=1, lane=3)
     (1, 2)
     """
+    if shape is not None or _is_encoding(source):
+        encoding, shape = _encoding_on(source, shape, outputs)
+        if isinstance(encoding, PaddedShared):
+            return offsets(encoding, shape)
+        source = _bases_on(encoding, shape)
+        if not isinstance(outputs, Mapping):
+            names = [f"dim{at}" for at in range(len(shape))] if outputs is None else axis_names(outputs, "outputs")
+            outputs = dict(zip(names, shape, strict=True)) if len(names) == len(shape) else names
     pairs, outputs = _parts(source, outputs)
     inputs = axis_names([name for name, _ in pairs], "inputs")
     vectors = [integers(basis, f"a basis of {name!r}", 0) for name, bases in pairs for basis in bases]
@@ -96,6 +115,29 @@ def to_triton(layout: Layout, shape: Shape | None = None, *, rename: bool = True
         inputs, outputs = (_renamed(side, {"slot": "register"}, "d", "dim") for side in (inputs, outputs))
     listed = [(name, list(map(list, axis))) for name, axis in zip(inputs, bases, strict=True)]
     return TritonBases(listed, list(outputs), list(sizes), found.distinct_values == prod(sizes))
+
+
+def _is_encoding(source: Any) -> bool:
+    """Whether it takes a shape to find the bases. Gluon's two linear layouts have theirs."""
+    has_bases = hasattr(source, "out_dims") or hasattr(source, "block_bases")
+    return is_foreign(source) and not has_bases
+
+
+def _encoding_on(source: Any, shape: Any, outputs: Any) -> tuple[Encoding, tuple[int, ...]]:
+    found = read(source) if is_foreign(source) and not hasattr(source, "out_dims") else None
+    if not isinstance(found, Encoding | Typed):
+        raise BAD_ARGUMENT.error(f"expected a layout of Gluon's or its TTGIR text, not {shown(source)}")
+    encoding, own = (found.encoding, found.whole) if isinstance(found, Typed) else (found, found.own_shape)
+    if shape is None:
+        shape = tuple(outputs.values()) if isinstance(outputs, Mapping) else own
+    return encoding, integers(shape, "the shape", 1)
+
+
+def _bases_on(encoding: Encoding, shape: tuple[int, ...]) -> dict[str, list[tuple[int, ...]]]:
+    """With `block` for a pair of CTAs, each of which has half of one axis or all of the array."""
+    halves = tuple(extent // 2 * (axis == encoding.cta_split) for axis, extent in enumerate(powers(shape, "the shape")))
+    bases = encoding.bases(tuple(half or extent for half, extent in zip(halves, shape, strict=True)))
+    return bases | ({"block": [halves]} if encoding.cga_layout else {})
 
 
 def _parts(source: Any, outputs: Any) -> tuple[list[tuple[Any, list[Any]]], Any]:

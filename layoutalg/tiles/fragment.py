@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from layoutalg import _late
 from layoutalg.algebra.layout import Layout, mode_names, trusted
-from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, VIEW_HAS_NO_LAYOUT
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType, dtype_of
 from layoutalg.hardware.memory import LANES, WORD_BITS
-from layoutalg.tiles.named_layouts import named
+from layoutalg.tiles.named_layouts import is_name, named
 from layoutalg.tiles.registers import INPUTS, RegisterLayout, Splat
 from layoutalg.tiles.tile import Recipe, Storage, Tile, is_whole, shapes_of
 from layoutalg.tiles.views import buffer_name
@@ -25,8 +24,9 @@ WARP_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
 class Fragment(Tile):
-    """A tile in registers. `layout` is a register layout, its name, JAX's, or a `Layout` from slot, lane and warp.
+    """A tile in registers. `layout` is a register layout, its name, or a `Layout` from slot, lane and warp.
 
+    It may also be one of JAX's or Triton's, as an object or as its print. Slots keep that tool's order of registers.
     A splat may have a constant `value`; otherwise, like any fragment, it holds what is copied to it.
 
     >>> Fragment((64, 8), "f32", "WGMMA").coords()[5].tolist()
@@ -47,11 +47,10 @@ class Fragment(Tile):
     ) -> None:
         shape, local, cta_split = shapes_of(shape, cta_split)
         element = dtype_of(dtype)
-        if isinstance(layout, str):
-            layout = named(layout)
-        elif not isinstance(layout, Layout | RegisterLayout):
-            layout = from_foreign(layout)
-        bound = _checked(layout, local) if isinstance(layout, Layout) else layout.bind(local)
+        ours = layout = named(layout) if is_name(layout) else layout
+        if not isinstance(layout, Layout | RegisterLayout):
+            layout, ours = _late.foreign_layout(layout, "registers", shape, cta_split, element)
+        bound = _checked(ours, local) if isinstance(ours, Layout) else ours.bind(local)
         splat = isinstance(layout, Splat)
         if value is not None and not splat:
             raise BAD_ARGUMENT.error(f"only a splat has a constant value, and the layout is {layout!r}")
@@ -109,13 +108,6 @@ class Fragment(Tile):
         from layoutalg.tiles import tables  # noqa: PLC0415 - loads NumPy
 
         return tables.fragment_owners(self, coordinates)
-
-
-def from_foreign(layout: Any) -> Any:
-    """Our form of a JAX layout."""
-    if not type(layout).__module__.startswith("jax"):
-        raise BAD_ARGUMENT.error(f"{shown(layout)} is not a layout, the name of one, or a JAX layout")
-    return _late.foreign_layout(layout)
 
 
 def _constant(value: Any, element: DType) -> tuple[int, int | float]:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
+from layoutalg import _late
 from layoutalg.algebra.digits import merge
 from layoutalg.algebra.layout import Layout, mode_names, trusted
 from layoutalg.diagnostics.arguments import flag, integer, integers, shown
@@ -53,7 +54,8 @@ class SmemTile(LinearTile):
 
     `tiling` stores the last axes in blocks of that shape. `strides` counts elements; with a tiling it has an entry
     for each axis of the blocks and then each axis within one. `swizzle` is the width in bytes (32, 64 or 128), and
-    `swizzle_atom=32` selects the 128-byte mode that MN-major tf32 needs. A `layout` replaces tiling and strides.
+    `swizzle_atom=32` selects the 128-byte mode that MN-major tf32 needs. A `layout` replaces tiling and strides:
+    a `Layout`, CuTe's text, one of Triton's shared layouts or Mosaic GPU's transforms, as objects or as printed.
     With `padded`, sixteen 4-bit elements fill the start of 16 bytes, as the f8f6f4 kinds want; 6-bit ones always do.
     `byte_offset` pins the tile; by default it is placed for you, aligned as it must be.
 
@@ -71,7 +73,7 @@ class SmemTile(LinearTile):
         swizzle: int | None = None,
         *,
         strides: tuple[int, ...] | None = None,
-        layout: Layout | None = None,
+        layout: Any = None,
         swizzle_atom: int = 16,
         padded: bool = False,
         byte_offset: int | None = None,
@@ -89,7 +91,10 @@ class SmemTile(LinearTile):
         if byte_offset is not None:
             byte_offset = _byte_offset_of(byte_offset, element)
         bits = 8 if in_bytes else element.bits
-        plain = _layout_of(local, tiling, strides, layout)
+        ours = layout
+        if not isinstance(layout, Layout | None):
+            layout, ours = _late.foreign_layout(layout, "shared", shape, cta_split, element)
+        plain = _layout_of(local, tiling, strides, ours)
         if not plain.xor:
             found: Swizzle | None = mode
             plain = trusted(plain.inputs, plain.digits, offset=plain.offset, xor=_xor(mode, bits))
@@ -143,7 +148,7 @@ class GmemTile(LinearTile):
         dtype: Any,
         *,
         strides: tuple[int, ...] | None = None,
-        layout: Layout | None = None,
+        layout: Layout | str | None = None,
         multimem: bool = False,
         alignment: int = VECTOR_BYTES,
         name: str | None = None,
@@ -156,6 +161,8 @@ class GmemTile(LinearTile):
         alignment = integer(alignment, f"the alignment of this {element.name} tile", least)
         if alignment.bit_count() != 1:
             raise BAD_ARGUMENT.error(f"the alignment must be a power of two, not {alignment}")
+        if isinstance(layout, str):
+            layout = _late.foreign_layout(layout, "global", shape, None, element)[1]
         arguments = {
             "shape": shape,
             "dtype": element.name,

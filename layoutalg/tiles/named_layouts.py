@@ -174,6 +174,11 @@ def layout_names() -> dict[str, tuple[str, ...]]:
     return {name: _parameters(name)[0] for name in _BUILDERS}
 
 
+def is_name(layout: Any) -> bool:
+    """Whether `layout` is meant as one of our names, and not as the print of another tool's layout."""
+    return isinstance(layout, str) and not (set(layout) & set("#<(") or layout.startswith("TMEMLayout."))
+
+
 def _own_name(name: str) -> str:
     if isinstance(name, str):
         path = name.split(".")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from layoutalg import _late
 from layoutalg.algebra.layout import Layout, trusted
 from layoutalg.diagnostics.arguments import integer
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, TMEM_GEOMETRY
@@ -17,7 +18,7 @@ from layoutalg.hardware.memory import (
     TMEM_RADICES,
     WORD_BITS,
 )
-from layoutalg.tiles.fragment import from_foreign
+from layoutalg.tiles.named_layouts import is_name
 from layoutalg.tiles.registers import Tiled
 from layoutalg.tiles.tile import Recipe, Storage, Tile, over_axes, shapes_of, upper_bound
 from layoutalg.tiles.tmem_layouts import cell_of, from_tiled, tmem_layout
@@ -31,9 +32,10 @@ if TYPE_CHECKING:
 class TmemTile(Tile):
     """A tile in tensor memory, with `packing` elements in each 32-bit cell (one by default).
 
-    `layout` is a name that `tmem_layout` knows, a `Layout` to lane, column and bit, JAX's `TMEMLayout`, or a `Tiled`
-    read as JAX reads one. By default 64 rows take data-path layout F (B, if they are half of a pair's 128), and
-    any other number takes D. `lane_offset=16` moves a tile that uses half of each quarter to the other half.
+    `layout` is a name that `tmem_layout` knows, a `Layout` to lane, column and bit, a `Tiled` read as JAX reads one,
+    or a TMEM layout of JAX's or Triton's, as an object or as its print. By default 64 rows take data-path layout F (B,
+    if they are half of a pair's 128), and any other number takes D. `lane_offset=16` moves a tile that uses half of
+    each quarter to the other half.
 
     >>> TmemTile((64, 8), "bf16", packing=2).addresses()[17, 3].tolist()
     [33, 1, 16]
@@ -58,10 +60,11 @@ class TmemTile(Tile):
             raise TMEM_GEOMETRY.error(f"{element.name} has {element.bits} bits, and a cell has {WORD_BITS}")
         if packing is not None:
             packing = cell_of(element, packing)[0]
-        if not (layout is None or isinstance(layout, str | Layout | Tiled)):
-            layout = from_foreign(layout)
+        ours = layout
+        if not (layout is None or is_name(layout) or isinstance(layout, Layout | Tiled)):
+            layout, ours = _late.foreign_layout(layout, "tmem", shape, cta_split, element)
         default = "D" if local[0] != 64 else "B" if cta_split == 0 else "F"
-        placed = _resolve(default if layout is None else layout, local, element, packing)
+        placed = _resolve(default if layout is None else ours, local, element, packing)
         if lane_offset := integer(lane_offset, "lane_offset"):
             placed = _shifted(placed, lane_offset)
         arguments = {
@@ -76,6 +79,8 @@ class TmemTile(Tile):
         padded = element.bits == 6 or (element.name == "e2m1" and _spacing(placed) == 8)
         storage = Storage("tmem", shape, element, placed, buffer_name(name), cta_split, padded)
         self._fill(storage, Recipe(TmemTile, "TmemTile", arguments))
+        if ours is not layout and packing not in (None, self.packing):
+            raise BAD_ARGUMENT.error(f"packing={packing} contradicts the layout, which puts {self.packing} in a cell")
 
     @property
     def columns(self) -> int:

@@ -9,12 +9,14 @@ from typing import Any
 
 import attrs
 
-from layoutalg import interop
 from layoutalg.algebra.layout import Layout, mode_names
 from layoutalg.diagnostics.arguments import integer, integers, shown
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.memory import THREADS, TMEM_AXES
+from layoutalg.interop.encodings.base import Encoding
+from layoutalg.interop.foreign import Typed, is_foreign, read, tile_in
+from layoutalg.interop.mosaic_text import Transforms
 from layoutalg.tiles.fragment import Fragment
 from layoutalg.tiles.named_layouts import layout_names, named
 from layoutalg.tiles.recovery import shape_of
@@ -31,20 +33,21 @@ from layoutalg.viz.model import Picture
 from layoutalg.viz.panels import Grid
 
 Window = tuple[slice, slice]
+_ForManyShapes = RegisterLayout | Tiling | Encoding | Transforms
 _MAX_LABELLED = 1 << 16
 
 
 def picture(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None = None) -> Picture:
     """The picture of a layout, a tile, a plan, an allocation or a report of bank conflicts.
 
-    A register layout or a `Tiling`, ours or JAX's or by name, is drawn on `shape`: by default the smallest it fits.
+    A register layout, a `Tiling`, or JAX's or Triton's layout is drawn on `shape`: by default the smallest it fits.
     `window` chooses the rows and columns that are labelled, as in `window=np.s_[64:96, :16]`.
 
     >>> print(picture(Layout.from_cute("(2,3):(3,1)")).text().splitlines()[-3])
     1 3 4 5
     """
     obj = _ours(obj)
-    if shape is not None and not isinstance(obj, RegisterLayout | Tiling):
+    if shape is not None and not isinstance(obj, _ForManyShapes):
         raise BAD_ARGUMENT.error(f"shape= is for register layouts and tilings; a {type(obj).__name__} has its own")
     return _framed(_draw(obj, shape), window)
 
@@ -82,17 +85,17 @@ def show(obj: Any, shape: Sequence[int] | None = None, *, window: Window | None 
 
 
 def _ours(obj: Any) -> Any:
+    if is_foreign(obj):
+        return found.tile() if isinstance(found := read(obj), Typed) else found
     if isinstance(obj, str):
         return Layout.from_cute(obj) if ":" in obj else named(obj)
-    if type(obj).__module__.startswith("jax"):
-        return interop.from_jax(obj)
     return obj
 
 
 def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
     if isinstance(obj, Picture):
         return obj
-    if isinstance(obj, RegisterLayout | Tiling):
+    if isinstance(obj, _ForManyShapes):
         shape = _smallest_shape(obj) if shape is None else integers(shape, "the shape", minimum=1)
         return attrs.evolve(_draw(_on(obj, shape), None), title=f"{_name(obj)} on {shape}")
     if isinstance(obj, Layout):
@@ -109,6 +112,10 @@ def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
 
 def _on(obj: Any, shape: Sequence[int]) -> Any:
     """A rule for many shapes, applied to one. Only the number of elements in a cell matters, not their type."""
+    if isinstance(obj, Encoding):
+        return tile_in(obj, tuple(shape))
+    if isinstance(obj, Transforms):
+        return obj.tile(tuple(shape))
     if isinstance(obj, TmemTiled):
         return TmemTile(tuple(shape), f"u{max(32 // obj.vec_size, 2)}", layout=obj)
     if isinstance(obj, RegisterLayout):
@@ -130,6 +137,7 @@ def _as_tile(obj: Any) -> Any:
 
 def _smallest_shape(*layouts: Any) -> tuple[int, ...]:
     tiles = [layout.base_tile for layout in layouts if isinstance(layout, Tiled | Tiling) and layout.base_tile]
+    tiles += [layout.own_shape for layout in layouts if isinstance(layout, Encoding | Transforms)]
     rank = max(map(len, tiles), default=1)
     shape = [lcm(*(tile[axis] for tile in tiles if -axis <= len(tile))) for axis in range(-rank, 0)]
     for layout in layouts:
@@ -141,6 +149,8 @@ def _smallest_shape(*layouts: Any) -> tuple[int, ...]:
 
 
 def _name(obj: Any) -> str:
+    if isinstance(obj, Encoding | Transforms | str):
+        return str(obj)
     if isinstance(obj, Tiled):
         for name in layout_names():
             with suppress(LayoutError):  # it needs parameters
