@@ -17,9 +17,12 @@ one function here. Read the modules in this order; each imports only those above
     reductions      atomics, and `min` and `max`
     warps           shuffles, votes, `ldmatrix` and `stmatrix`
     barriers        barriers of a warp, a CTA and a cluster
-    mbarriers       their phases, arrivals and waits
+    mbarriers       their phases, arrivals, transaction counts and waits
+    groups          copies that a thread commits and then waits for
+    tensor_maps, map_fences, boxes        a map's bytes and limits; its proxy; the addresses of a box
     tmem_order, tmem, tmem_allocator      tensor memory: its ordering rules; its cells, loads and stores; allocation
     cluster         `Cluster`: all of the above for one cluster, which is what a front end holds
+    tma             bulk loads, stores and reductions
     thread_copies   `cp.async` with its groups, `st.async` and `red.async`
     fragments       matrices in the registers of warps, and `mma.sync`
     matrices, tmem_copy, mma_forms, mma   the tensor core: matrix descriptors, `tcgen05.cp` and commit, `tcgen05.mma`

@@ -239,6 +239,22 @@ def test_ctas_exchange_shared_memory(reduces):
     assert_array_equal(run(body, source, np.zeros((2, 64), np.uint32), cluster=2), expected)
 
 
+def test_a_map_in_constant_memory():
+    gpu = la.sim.Gpu()
+    source, result = gpu.allocate(np.arange(8, dtype=np.int32)), gpu.allocate(np.zeros(4, np.int32))
+    encoded = ", ".join(map(str, la.sim.encode_tensor_map(TensorMap("s32", (8,), (), (4,)), source)))
+    ptx = f""".target sm_100a
+    .const .align 64 .b8 map[128] = {{{encoded}}};
+    .entry move(.param .u64 out) {{
+      .reg .pred p, q; .reg .b64 m, g1; .shared .align 128 .b8 smem[128]; .shared .align 8 .b64 bar;
+      setp.eq.u32 p, 0, 0; ld.param.u64 g1, [out]; cvta.const.u64 m, map; mbarrier.init.shared.b64 [bar], 1;
+      {expect(16)} cp.async.bulk.tensor.1d.shared::cta.global.{SIGNAL} [smem], [m, {{4}}], [bar];
+      {wait()} {store(16)} {FINISH}
+    }}"""
+    assert gpu.launch(ptx, [result], threads=1).ok
+    assert gpu.read(result).tolist() == [4, 5, 6, 7]
+
+
 def test_run_ptx_takes_maps_and_two_of_one_array_share_it():
     ptx = f""".target sm_90a
     .entry move(.param .align 64 .b8 a[128], .param .align 64 .b8 b[128]) {{

@@ -144,6 +144,17 @@ def test_what_a_target_lacks(target, body, tensor_map):
     assert "instruction-not-on-target" in hazards(body, (tensor_map, tensor_map), cluster=2, target=target)
 
 
+def test_multimem_copies_are_refused():
+    copy = "multimem.cp.async.bulk.global.shared::cta.bulk_group [g1], [smem], 16;"
+    assert "multimem.cp.async.bulk" in hazards(copy)["not-simulated"]
+
+
+def test_there_is_a_clock_for_as_many_mbarriers_as_threads():
+    loads = [f"mbarrier.init.shared.b64 [smem+{8 * i}], 1; {load(0, bar=f'smem+{8 * i}')}" for i in range(33)]
+    assert hazards(" ".join(loads[:32])) == {}
+    assert "more mbarriers than the cluster's 32 threads" in hazards(" ".join(loads))["not-simulated"]
+
+
 def test_a_map_must_be_a_tensor_map():
     with pytest.raises(la.LayoutError, match="TensorMap, not ndarray"):
         la.sim.TensorMapArgument(np.zeros(4), MATRIX)
