@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.diagnostics import Problem
-from layoutalg.diagnostics.arguments import choose, flag, integer
+from layoutalg.diagnostics.arguments import flag, integer, shown
 from layoutalg.diagnostics.rules.scales import SCALES_SHAPE, SCALES_UNDERFLOW, SCALES_VALUE
+from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import float_limits, numpy_dtype, require_unsigned
 from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.hardware.memory import round_up
 from layoutalg.hardware.scales import SCALE_BLOCKS
+from layoutalg.scales.formats import (
+    Codes,
+    Format,
+    Reals,
+    decoded,
+    format_named,
+    ladder,
+    nearest_codes,
+    rounding_named,
+    scale_codes,
+)
 from layoutalg.tiles.host import (
     Piece,
     element_type,
     first_place,
+    host_array,
     matrices,
     native_dtype,
     pieces,
@@ -26,76 +39,104 @@ from layoutalg.tiles.host import (
     widened,
 )
 
-_BLOCKS_AT_ONCE = 1 << 11
-_FLOAT32 = np.finfo(np.float32)
+_ELEMENTS_AT_ONCE = 1 << 16
+_FLOAT32_MAX, _FLOAT32_EPSILON = float(np.finfo(np.float32).max), float(np.finfo(np.float32).eps)
+_LEAST_NORMAL_E4M3 = 2.0**-6
+_LEAST_TENSOR_SCALE = 2.0**-120  # the reciprocal of its product with a normal e4m3 is still a float32
 _MOST_OVERSHOOT = 2.0**-6  # any element type still rounds this much more than its largest value down to it
 _STARVED_SHARE = 0.1  # a few nearly dead blocks are normal in trained weights
 _USUAL_FOR_BITS = ("uint8", "uint16", "int16")
-_Reals = NDArray[np.float64]
-
-
-class _Format(NamedTuple):
-    element: str
-    scale: str
-    block: int
-
-
-_FORMATS = {
-    "mxfp8": _Format("e4m3", "ue8m0", 32),
-    "mxfp8_e5m2": _Format("e5m2", "ue8m0", 32),
-    "mxfp6_e2m3": _Format("e2m3", "ue8m0", 32),
-    "mxfp6_e3m2": _Format("e3m2", "ue8m0", 32),
-    "mxfp4": _Format("e2m1", "ue8m0", 32),
-    "nvfp4": _Format("e2m1", "ue4m3", 16),
-}
-_ALIASES = {"mxfp8_e4m3": "mxfp8", "mxfp4_e2m1": "mxfp4", "mxf8": "mxfp8", "mxf4": "mxfp4", "nvf4": "nvfp4"}
 
 
 def quantize(
-    dense: ArrayLike, format: str, *, block: int | None = None, pad: bool = False
+    dense: ArrayLike,
+    format: str,
+    *,
+    block: int | None = None,
+    pad: bool = False,
+    rounding: str = "up",
+    tensor_scale: ArrayLike | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """The values (..., rows, K) and scales (..., rows, K/block) that stand for `dense` in a block-scaled format.
 
-    `format` is "mxfp8", "mxfp4", "nvfp4", "mxfp8_e5m2", "mxfp6_e2m3" or "mxfp6_e3m2". Each scale is the smallest
-    under which its block fits, so nothing saturates; values then round to nearest. A block that no scale fits is
-    refused, and many blocks too small for any scale get a warning. For both, divide the matrix by a tensor scale
-    first: for NVFP4, its largest magnitude over 2688. A sparse MMA needs twice the format's `block`. With `pad`,
+    `format` is "mxfp8", "mxfp4", "nvfp4", "mxfp8_e5m2", "mxfp6_e2m3" or "mxfp6_e3m2". `rounding` is that of the
+    scales; values round to nearest. With "up", each scale is the smallest under which its block fits, so nothing
+    saturates. "down" is the OCP rule for the MX formats, and "nearest" with a `tensor_scale` is the usual NVFP4.
+
+    The result stands for `dense / tensor_scale`. A block that no scale fits is refused, and many blocks too small for
+    any scale get a warning; a tensor scale mends both. A sparse MMA needs twice the format's `block`. With `pad`,
     zeros fill K up to a whole block.
 
     >>> values, scales = quantize([[24.0, -4.0] * 16], "mxfp4")
     >>> values[0, :2].tolist(), scales.tolist()
     ([6.0, -1.0], [[4.0]])
+    >>> values, scales = quantize([[28.0, -4.0] * 16], "mxfp4", rounding="down")
+    >>> values[0, :2].tolist(), scales.tolist()
+    ([6.0, -1.0], [[4.0]])
     """
-    chosen, matrix = choose(format, _FORMATS, "block-scaled format", _ALIASES), matrices(dense, "the matrix")
+    chosen, matrix, rounding = format_named(format), matrices(dense, "the matrix"), rounding_named(rounding)
     block, k = chosen.block if block is None else integer(block, "block"), matrix.shape[-1]
+    outer = _checked_tensor_scale(tensor_scale)
     if block not in SCALE_BLOCKS:
         raise SCALES_SHAPE.error(f"block={block} is not 16, 32 or, for a sparse operand, 64")
     if not flag(pad, "pad") and k % block:
         raise SCALES_SHAPE.error(f"K={k} is not whole blocks of {block}; pad=True fills it to {round_up(k, block)}")
-    values = np.empty((*matrix.shape[:-1], round_up(k, block)), numpy_dtype(DTYPES[chosen.element]))
-    scales = np.empty((*matrix.shape[:-1], -(-k // block)), numpy_dtype(DTYPES[chosen.scale]))
+    values = np.empty((*matrix.shape[:-1], round_up(k, block)), np.uint8)
+    scales = np.empty((*matrix.shape[:-1], -(-k // block)), np.uint8)
     if matrix.dtype.name in _USUAL_FOR_BITS:
         warn(taken_as_numbers(matrix, "the matrix", "a float type"))
-    ladder, elements = _ladder(chosen.scale), _ladder(chosen.element)
-    reaches, overshoot = ladder * elements[-1], _overshoot(matrix)
+
+    is_usual_nvfp4 = chosen.has_fine_scales and rounding == "nearest"
+    least_scale = _LEAST_NORMAL_E4M3 if is_usual_nvfp4 else float(ladder(chosen.scale)[0])
+    starving = np.float64(least_scale * chosen.largest_element / 2 * outer)  # a smaller scale would have fitted
+    reach = chosen.reach if tensor_scale is None else min(min(chosen.reach, _FLOAT32_MAX) * outer, _FLOAT32_MAX)
+    limit = reach * (1 + _overshoot(matrix, tensor_scale is not None))
+    if tensor_scale is not None:  # nothing may overflow the float32 arithmetic, before the division or after it
+        limit = min(limit, _FLOAT32_MAX * min(outer, 1))
     occupied = starved = 0
-    for piece in pieces(scales.shape, _BLOCKS_AT_ONCE):
-        part = matrix[widened(piece, block)].astype(np.float64)
-        part = np.pad(part, [(0, 0)] * (part.ndim - 1) + [(0, -part.shape[-1] % block)])
-        blocks = part.reshape(*part.shape[:-1], -1, block)
-        peaks = np.abs(blocks).max(axis=-1)
-        steps = ladder[_rungs(peaks, reaches, overshoot, piece, format)]
-        scales[piece] = steps
-        values[widened(piece, block)] = _quotients(blocks, peaks, steps, elements).reshape(part.shape)
-        occupied += int(np.count_nonzero(peaks))
-        starved += int(np.count_nonzero((peaks > 0) & (peaks < reaches[0] / 2)))  # a smaller scale would have fitted
+    with np.errstate(under="ignore", invalid="ignore"):
+        for piece in pieces(scales.shape, _ELEMENTS_AT_ONCE // block):
+            blocks = _blocks(matrix[widened(piece, block)], block)
+            peaks = _peaks(blocks)
+            if not float(peaks.max()) <= limit:
+                raise _out_of_reach(peaks, piece, format, reach, limit, tensor_scale is not None)
+            occupied += (nonzero := int(np.count_nonzero(peaks)))
+            if peaks.min() < starving:
+                starved += int(np.count_nonzero(peaks < starving)) - (peaks.size - nonzero)
+            if is_usual_nvfp4:
+                scales[piece], quotients = _scaled_to_nearest(blocks, peaks, chosen, outer)
+            else:
+                scales[piece], quotients = _scaled(blocks, peaks, chosen, rounding, outer)
+            values[widened(piece, block)] = nearest_codes(quotients, chosen.element).reshape(*peaks.shape[:-1], -1)
     if starved > _STARVED_SHARE * occupied:
-        warn(_underflow(starved, occupied, format, reaches[-1] if chosen.scale == "ue4m3" else elements[-1]))
-    return values, scales
+        warn(_underflow(starved, occupied, format, chosen))
+    return values.view(numpy_dtype(DTYPES[chosen.element])), scales.view(numpy_dtype(DTYPES[chosen.scale]))
 
 
-def dequantize(values: ArrayLike, scales: ArrayLike) -> NDArray[np.float32]:
-    """The float32 matrix that a block-scaled MMA sees: each value times its block's scale.
+def tensor_scale(dense: ArrayLike, format: str = "nvfp4") -> float:
+    """The scale for a whole tensor, a float32: for NVFP4, its largest magnitude over 2688, which is 6 x 448.
+
+    The largest block then takes the largest block scale. For an MX format it takes the scale 1. Zeros get 1.
+
+    >>> tensor_scale([[-672.0, 1.0]])
+    0.25
+    """
+    chosen, matrix = format_named(format), matrices(dense, "the matrix")
+    if matrix.dtype.name in _USUAL_FOR_BITS:
+        warn(taken_as_numbers(matrix, "the matrix", "a float type"))
+    peak = 0.0
+    with np.errstate(invalid="ignore"):
+        for piece in pieces(matrix.shape, _ELEMENTS_AT_ONCE):
+            sizes = np.abs(_reals(matrix[piece]))
+            if not (largest := float(sizes.max())) <= _FLOAT32_MAX:
+                place = first_place(~(sizes <= _FLOAT32_MAX), piece)
+                raise SCALES_VALUE.error(f"the matrix holds {matrix[place]} at {place}, which is no finite float32")
+            peak = max(peak, largest)
+    return float(np.float32(max(peak / chosen.scaled_peak, _LEAST_TENSOR_SCALE))) if peak else 1.0
+
+
+def dequantize(values: ArrayLike, scales: ArrayLike, tensor_scale: ArrayLike | None = None) -> NDArray[np.float32]:
+    """The float32 matrix that a block-scaled MMA sees, each value times its block's scale, times `tensor_scale`.
 
     It refuses uint8 scales, negative e4m3 scales, and a product that float32 cannot hold.
 
@@ -103,6 +144,7 @@ def dequantize(values: ArrayLike, scales: ArrayLike) -> NDArray[np.float32]:
     [24.0, -4.0]
     """
     stored, factors = matrices(values, "the values"), matrices(scales, "the scales")
+    outer = _checked_tensor_scale(tensor_scale)
     if factors.dtype == np.uint8:
         raise SCALES_VALUE.error("uint8 scales could be the bits of either scale type; give them one with .view()")
     block = next((size for size in SCALE_BLOCKS if size * factors.shape[-1] == stored.shape[-1]), None)
@@ -118,49 +160,105 @@ def dequantize(values: ArrayLike, scales: ArrayLike) -> NDArray[np.float32]:
         with np.errstate(over="raise", under="ignore", invalid="ignore"):
             dense = stored.astype(np.float32, order="C")
             dense.reshape(*factors.shape, block)[...] *= factors.astype(np.float32)[..., None]
+            if outer != 1:
+                dense *= outer
     except FloatingPointError:
-        raise SCALES_VALUE.error(f"a value times its scale is beyond {_FLOAT32.max:g}, the largest float32") from None
+        raise SCALES_VALUE.error(f"a value times its scale is beyond {_FLOAT32_MAX:g}, the largest float32") from None
     return dense
 
 
-def _ladder(name: str) -> _Reals:
-    """Every positive, finite value of a type of at most 8 bits, ascending."""
-    every = np.arange(1 << DTYPES[name].bits, dtype=np.uint8).view(numpy_dtype(DTYPES[name])).astype(np.float64)
-    return every[(every > 0) & np.isfinite(every)]
+def _checked_tensor_scale(given: Any) -> float:
+    """The scale, rounded to the float32 that a kernel would hold."""
+    if given is None:
+        return 1.0
+    array = host_array(given, "tensor_scale")
+    if array.size != 1 or array.dtype.kind in "bcOUSmM":
+        raise BAD_ARGUMENT.error(
+            f"tensor_scale is one number, as la.scales.tensor_scale(matrix) gives, not {shown(given)}"
+        )
+    scale = float(array.astype(np.float64).item())
+    if not _LEAST_TENSOR_SCALE <= scale <= _FLOAT32_MAX:
+        raise SCALES_VALUE.error(f"tensor_scale={scale:g} is not a positive float32 of at least 2**-120")
+    return float(np.float32(scale))
 
 
-def _overshoot(matrix: NDArray[Any]) -> float:
+def _reals(part: NDArray[Any]) -> Reals:
+    """A copy in C order: float32 if that holds the type exactly, and otherwise float64."""
+    fits = part.itemsize <= 2 or part.dtype.name == "float32"
+    return part.astype(np.float32 if fits else np.float64, order="C")
+
+
+def _blocks(part: NDArray[Any], block: int) -> Reals:
+    reals = _reals(part)
+    if missing := -reals.shape[-1] % block:
+        reals = np.pad(reals, [(0, 0)] * (reals.ndim - 1) + [(0, missing)])
+    return reals.reshape(*reals.shape[:-1], -1, block)
+
+
+def _peaks(blocks: Reals) -> Reals:
+    """Each block's largest magnitude, or NaN.
+
+    NumPy is slow to reduce a short axis, and fast on long runs. So each pass takes the larger of every element and
+    the one `distance` after it, until the first of each block has seen the others. Magnitudes order as their bits do.
+    """
+    block = blocks.shape[-1]
+    sizes = np.abs(blocks).reshape(-1).view(f"i{blocks.itemsize}")
+    distance = block
+    while distance := distance // 2:
+        sizes = np.maximum(sizes[:-distance], sizes[distance:])
+    return sizes[::block].copy().view(blocks.dtype).reshape(blocks.shape[:-1])
+
+
+def _scaled(blocks: Reals, peaks: Reals, format: Format, rounding: str, outer: float) -> tuple[Codes, Reals]:
+    """The blocks' scales, and the blocks over them. `blocks` is overwritten."""
+    if outer != 1:
+        blocks /= outer
+        peaks = peaks / outer
+    codes = scale_codes(peaks, format, rounding)
+    steps = decoded(format.scale).take(codes)
+    blocks /= steps.astype(blocks.dtype)[..., None]
+    # A block that float32 holds is kept from rounding up to 2**128, which it does not.
+    if steps.max() * format.largest_element > _FLOAT32_MAX:
+        at_risk = (peaks <= _FLOAT32_MAX) & (steps * format.largest_element > _FLOAT32_MAX)
+        elements = ladder(format.element)
+        ceilings = elements[np.searchsorted(elements, _FLOAT32_MAX / steps[at_risk], "right") - 1, None]
+        blocks[at_risk] = blocks[at_risk].clip(-ceilings, ceilings)
+    return codes, blocks
+
+
+def _scaled_to_nearest(blocks: Reals, peaks: Reals, format: Format, outer: float) -> tuple[Codes, Reals]:
+    """The same for the usual NVFP4. Ties are common, and fall as in torchao only with this order of float32 steps."""
+    wanted = peaks.astype(np.float32) / format.largest_element / outer
+    codes = nearest_codes(np.maximum(wanted, _LEAST_NORMAL_E4M3), format.scale)
+    reciprocals = np.float32(1) / outer / decoded(format.scale).astype(np.float32).take(codes)
+    quotients = blocks.astype(np.float32, copy=False)
+    quotients *= reciprocals[..., None]
+    return codes, quotients
+
+
+def _overshoot(matrix: NDArray[Any], has_tensor_scale: bool) -> float:
     """How far past a format's reach, as a fraction, dividing by a tensor scale can leave `matrix`: two roundings."""
     if element_type(matrix, "the matrix").category != "float":
-        return 0.0
-    epsilon = max(float(float_limits(native_dtype(matrix)).eps), float(_FLOAT32.eps))  # a scale is often float32
+        return 2 * _FLOAT32_EPSILON * has_tensor_scale
+    epsilon = max(float(float_limits(native_dtype(matrix)).eps), _FLOAT32_EPSILON)  # a scale is often float32
     return min(2 * epsilon, _MOST_OVERSHOOT)
 
 
-def _rungs(peaks: _Reals, reaches: _Reals, overshoot: float, piece: Piece, format: str) -> NDArray[np.intp]:
-    if (unfit := ~(peaks <= reaches[-1] * (1 + overshoot))).any():
-        *row, block = first_place(unfit, piece)
-        peak = peaks[unfit][0]
-        raise SCALES_VALUE.error(
-            f"block {block} of row {', '.join(map(str, row))} holds a magnitude of {peak:.9g}, and {format} reaches "
-            f"{reaches[-1]:.9g}" + "; divide the matrix by a tensor scale first" * bool(np.isfinite(peak))
-        )
-    return np.searchsorted(reaches[:-1], peaks)
+def _out_of_reach(peaks: Reals, piece: Piece, format: str, reach: float, limit: float, is_scaled: bool) -> Exception:
+    unfit = ~(peaks.astype(np.float64) <= limit)
+    *row, block = first_place(unfit, piece)
+    peak = float(peaks[unfit][0])
+    advice = f"; give {'a larger' if is_scaled else 'a'} tensor scale, such as tensor_scale=la.scales.tensor_scale(x)"
+    return SCALES_VALUE.error(
+        f"block {block} of row {', '.join(map(str, row))} holds a magnitude of {peak:.9g}, and {format} reaches "
+        f"{reach:.9g}{' with this tensor scale' * is_scaled}" + advice * bool(np.isfinite(peak))
+    )
 
 
-def _quotients(blocks: _Reals, peaks: _Reals, steps: _Reals, elements: _Reals) -> _Reals:
-    """Each block over its scale. A block that float32 holds is kept from rounding up to 2**128, which it does not."""
-    quotients = blocks / steps[..., None]
-    at_risk = (peaks <= _FLOAT32.max) & (steps * elements[-1] > _FLOAT32.max)
-    if at_risk.any():
-        ceilings = elements[np.searchsorted(elements, _FLOAT32.max / steps[at_risk], "right") - 1, None]
-        quotients[at_risk] = quotients[at_risk].clip(-ceilings, ceilings)
-    return quotients
-
-
-def _underflow(starved: int, occupied: int, format: str, reach: float) -> Problem:
+def _underflow(starved: int, occupied: int, name: str, format: Format) -> Problem:
     return SCALES_UNDERFLOW.problem(
-        f"{starved} of {occupied} non-zero blocks are too small for {format}'s smallest scale, so their values lose "
-        f"precision or become zero. Divide the matrix by a tensor scale first, s = float(abs(x).max()) / {reach:g}, "
-        "and multiply the MMA's result by s"
+        f"{starved} of {occupied} non-zero blocks are too small for {name}'s smallest scale, so their values lose "
+        f"precision or become zero. Give a tensor scale, tensor_scale=s with s = float(abs(x).max()) / "
+        f"{format.scaled_peak:g}, as la.scales.tensor_scale(x, {format.name!r}) does, and multiply the MMA's "
+        "result by s"
     )

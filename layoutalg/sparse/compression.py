@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.diagnostics import Fix, LayoutError
-from layoutalg.diagnostics.arguments import flag
+from layoutalg.diagnostics.arguments import choose, flag
 from layoutalg.diagnostics.rules.sparse import SPARSE_NAN, SPARSE_PATTERN, SPARSE_SHAPE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.bits import may_be_bits
@@ -37,6 +37,7 @@ from layoutalg.tiles.host import (
 _GROUPS_AT_ONCE = 1 << 14
 _CROWDED = 0xFF
 _EXACT_IN_FLOAT64 = 2.0**53
+_CONVENTIONS = {name: name for name in ("cutlass", "pytorch")}
 
 
 def prune(dense: ArrayLike, a_dtype: Any, *, kind: str | None = None, pad: bool = False) -> NDArray[Any]:
@@ -63,24 +64,26 @@ def prune(dense: ArrayLike, a_dtype: Any, *, kind: str | None = None, pad: bool 
 
 
 def compress(
-    dense: ArrayLike, a_dtype: Any, *, kind: str | None = None, pad: bool = False
+    dense: ArrayLike, a_dtype: Any, *, kind: str | None = None, pad: bool = False, codes: str = "cutlass"
 ) -> tuple[NDArray[Any], NDArray[np.uint8]]:
     """The values (..., M, K/2) and metadata (..., M, groups, 2) of `dense`, with `decompress(values, meta) == dense`.
 
-    A group with too many non-zeros is refused: `prune` is what drops values. Negative zero is zero. The codes are
-    CUTLASS's, except that a group of zeros gets the legal (0, 1). With `pad`, zeros fill K up to a whole group.
+    A group with too many non-zeros is refused: `prune` is what drops values. Negative zero is zero. With `pad`, zeros
+    fill K up to a whole group. Several codes describe a group with spare zeros, and `codes` says whose to write:
+    "cutlass", except that a group of zeros gets the legal (0, 1), or "pytorch".
 
     >>> values, meta = compress([[0, 7, 0, 9]], "bf16")
     >>> values.tolist(), meta.tolist()
     ([[7, 9]], [[[1, 3]]])
     """
     sparsity, matrix = sparsity_of(a_dtype, kind), _numbers(dense, "the matrix")
+    codes = choose(codes, _CONVENTIONS, "convention for codes")
     shape, half = _group_shape(matrix, sparsity, pad), sparsity.group // 2
     values = np.empty((*shape[:-1], shape[-1] * half), native_dtype(matrix))
     meta, magnitude = np.empty((*shape, 2), np.uint8), _magnitude_bits(matrix)
     for piece in pieces(shape, _GROUPS_AT_ONCE):
         groups = _groups(matrix, piece, sparsity)
-        fields = _fields(_nonzero(groups, magnitude), sparsity)
+        fields = _fields(_nonzero(groups, magnitude), sparsity, codes)
         if fields.max() == _CROWDED:
             place = first_place(fields[..., 0] == _CROWDED, piece)
             raise _crowded(matrix, place, sparsity, lambda: prune(matrix, a_dtype, kind=kind, pad=pad))
@@ -156,19 +159,19 @@ def _nonzero(numbers: NDArray[Any], magnitude: np.unsignedinteger[Any]) -> NDArr
     return nonzero
 
 
-def _fields(nonzero: NDArray[np.bool_], sparsity: Sparsity) -> NDArray[np.uint8]:
+def _fields(nonzero: NDArray[np.bool_], sparsity: Sparsity, codes: str) -> NDArray[np.uint8]:
     """The fields of each group, or `_CROWDED`. Eight positions are looked up at once, as one byte."""
     occupied = nonzero if sparsity.unit == 1 else nonzero.view(np.uint16) != 0
-    looked_up = _field_table(occupied.shape[-1]).take(np.packbits(occupied, bitorder="little"))
+    looked_up = _field_table(occupied.shape[-1], codes).take(np.packbits(occupied, bitorder="little"))
     shape = (*occupied.shape[:-1], 2)
     return looked_up.view(np.uint8)[: occupied.size // occupied.shape[-1] * 2].reshape(shape)
 
 
-@lru_cache(maxsize=2)
-def _field_table(positions: int) -> NDArray[Any]:
+@lru_cache(maxsize=4)
+def _field_table(positions: int, codes: str) -> NDArray[Any]:
     rows = [
         [
-            _code_for([at for at in range(positions) if byte >> first + at & 1], positions)
+            _code_for([at for at in range(positions) if byte >> first + at & 1], positions, codes)
             for first in range(0, 8, positions)
         ]
         for byte in range(256)
@@ -176,14 +179,18 @@ def _field_table(positions: int) -> NDArray[Any]:
     return np.array(rows, np.uint8).reshape(-1).view(f"u{16 // positions}")
 
 
-def _code_for(occupied: list[int], positions: int) -> tuple[int, ...]:
+def _code_for(occupied: list[int], positions: int, codes: str) -> tuple[int, ...]:
     if len(occupied) > positions // 2:
         return _CROWDED, _CROWDED
     if not occupied:
-        return EMPTY_GROUP
+        return (2, 3) if codes == "pytorch" else EMPTY_GROUP
     if positions == 2:
         return 2 * occupied[0], 2 * occupied[0] + 1
-    return tuple(occupied) if len(occupied) == 2 else (occupied[0] % 3, 3)
+    if len(occupied) == 2:
+        return tuple(occupied)
+    if codes == "pytorch":
+        return (occupied[0], 2) if occupied[0] < 2 else (2, 3)
+    return occupied[0] % 3, 3
 
 
 def _places(fields: NDArray[Any], sparsity: Sparsity) -> NDArray[np.intp]:

@@ -35,6 +35,6 @@ SCALES_UNDERFLOW = Rule(
     "hardware",
     "a block's scale has a smallest value, and elements far below it round to zero",
     failing='la.scales.quantize(np.full((128, 16), 1e-4), "nvfp4")',
-    passing='la.scales.quantize(np.full((128, 16), 1e-4) / (1e-4 / 2688), "nvfp4")',
+    passing='la.scales.quantize(np.full((128, 16), 1e-4), "nvfp4", tensor_scale=1e-4 / 2688)',
     severity="warning",
 )
