@@ -92,33 +92,54 @@ def reading(path: Path) -> Iterator[None]:
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is complete. Its folder is made if need be."""
-    if _same_file(path, _STDOUT):  # as in `-o /dev/stdout >> log`
-        raise FILE.error(f"{quoted(path)} holds earlier output, which would be lost; name another file with --out")
-    try:
+    with _writing_to(path):
         if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
             with path.open("wb") as stream:
                 yield stream
         else:
-            with _replacing(Path(os.path.realpath(path))) as file:
+            with drafting(path) as draft, filling(draft), draft.open("wb") as file:
                 yield file
-    except OSError as error:
-        raise FILE.error(f"cannot write {quoted(path)}: {error.strerror or error}") from error
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".layoutalg-{os.urandom(6).hex()}.tmp")
+def drafting(path: Path) -> Iterator[Path]:
+    """A new name, for a file or a folder that takes the place of `path` only once it is complete."""
+    with _writing_to(path):
+        target = Path(os.path.realpath(path))
+        if target.exists() and not target.is_file() and not target.is_dir():
+            raise FILE.error(f"{quoted(path)} is a pipe or a device; name a file with --out")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".layoutalg-{os.urandom(6).hex()}.tmp")
+        try:
+            yield draft
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            if draft.is_dir():
+                shutil.rmtree(draft)
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(draft: Path) -> Iterator[None]:
+    """Makes the file `draft`. Whoever then writes it, it ends on the disk, with the mode that the umask gives."""
+    draft.touch(exist_ok=False)
+    mode = stat.S_IMODE(draft.stat().st_mode)
+    yield
+    draft.chmod(mode)
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _writing_to(path: Path) -> Iterator[None]:
+    if _same_file(path, _STDOUT):  # as in `-o /dev/stdout >> log`
+        raise FILE.error(f"{quoted(path)} holds earlier output, which would be lost; name another file with --out")
     try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        raise FILE.error(f"cannot write {quoted(path)}: {error.strerror or error}") from error
 
 
 def write_text(path: Path, text: str) -> None:

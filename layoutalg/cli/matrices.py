@@ -1,4 +1,4 @@
-"""Weights from NumPy's files. Nothing is unpickled, and a .npy file is mapped and not loaded."""
+"""A matrix from a NumPy or .safetensors file. Nothing is unpickled, and a .npy file is mapped and not loaded."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 import ml_dtypes
 
+from layoutalg.checkpoints.loading import load_checkpoint
+from layoutalg.checkpoints.shards import names_a_checkpoint
 from layoutalg.cli.files import quoted, reading
 from layoutalg.diagnostics import LayoutError, Report
 from layoutalg.diagnostics.arguments import suggestion
@@ -29,7 +31,7 @@ _E5M2_HEADER = b"{'descr': '<f1'"
 _HEADER_START, _MAX_HEADER_BYTES = 10, 4096
 _PICKLED = "holds pickled Python objects, which are never loaded; save an array of numbers with np.save"
 
-key_option = click.option("--key", metavar="NAME", help="Which array to take from a .npz file that holds several.")
+key_option = click.option("--key", metavar="NAME", help="Which array to take from a file that holds several.")
 
 
 class Weights(NamedTuple):
@@ -45,7 +47,7 @@ class Weights(NamedTuple):
 
 
 def load_matrix(path: Path, key: str | None, element: DType, batched: bool = False) -> Weights:
-    """The finite real matrix in a .npy or .npz file. `element` names the type of bytes that were saved without one."""
+    """The finite real matrix in a .npy, .npz or .safetensors file. `element` is the type of untyped bytes."""
     array, what = _load(path, key), quoted(path)
     if array.ndim < 2 or (array.ndim > 2 and not batched):
         raise MATRIX.error(f"{what} is {array.ndim}-D, of shape {array.shape}, and weights are 2-D")
@@ -58,6 +60,8 @@ def load_matrix(path: Path, key: str | None, element: DType, batched: bool = Fal
 
 def weights_of(array: NDArray[Any], element: DType, what: str) -> Weights:
     """`array` as numbers. Of most types that NumPy does not have, np.save records only the width."""
+    if array.dtype.type.__module__ == "ml_dtypes":
+        return Weights(array)
     if array.dtype == "V2":  # only one of those types takes two bytes
         return Weights(array.view(ml_dtypes.bfloat16), assumed=True)
     if array.dtype == "V1":
@@ -80,6 +84,8 @@ def _from_untyped_bytes(raw: NDArray[np.uint8], element: DType, what: str) -> We
 
 def _load(path: Path, key: str | None) -> NDArray[Any]:
     with reading(path):
+        if names_a_checkpoint(path):
+            return _tensor(path, key)
         if path.exists() and not path.is_file() and not path.is_dir():
             raise FILE.error(f"{quoted(path)} is a pipe or a device; save the array to a file first")
         with path.open("rb") as file:
@@ -87,7 +93,8 @@ def _load(path: Path, key: str | None) -> NDArray[Any]:
         if start.startswith(b"\x80"):
             raise FILE.error(f"{quoted(path)} {_PICKLED}")
         if not start.startswith((b"\x93NUMPY", b"PK")):
-            raise FILE.error(f"{quoted(path)} is {'not a .npy or .npz file' if start else 'an empty file'}")
+            fault = "not a .npy or .npz file, and its name does not end in .safetensors" if start else "an empty file"
+            raise FILE.error(f"{quoted(path)} is {fault}")
         try:
             return _member(path, key) if start.startswith(b"PK") else _mapped(path, key)
         except LayoutError:
@@ -117,16 +124,31 @@ def _member(path: Path, key: str | None) -> NDArray[Any]:
         if not names:
             pickled = any(name.endswith(".pkl") for name in members)
             raise FILE.error(f"{quoted(path)} {_PICKLED if pickled else 'is an archive with no array in it'}")
-        listed = ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
-        if key is None and len(names) > 1:
-            raise FILE.error(f"{quoted(path)} holds {len(names)} arrays; choose one with --key: {listed}")
-        if key is not None and key not in names:
-            raise FILE.error(f"{quoted(path)} has no array {key!r}{suggestion(key, names) or '.'} It has {listed}")
-        name = names[0] if key is None else key
+        name = _keyed(path, names, key)
         with archive.zip.open(f"{name}.npy") as member:
             if _is_e5m2(member.read(_MAX_HEADER_BYTES)):
                 return _e5m2_array(np.frombuffer(archive.zip.read(f"{name}.npy"), np.uint8))
         return np.asarray(archive[name])
+
+
+def _tensor(path: Path, key: str | None) -> NDArray[Any]:
+    checkpoint = load_checkpoint(path)
+    if not checkpoint:
+        raise FILE.error(f"{quoted(path)} holds no tensor")
+    name = _keyed(path, list(checkpoint), key)
+    return np.asarray(checkpoint[name].dense() if name in checkpoint.records else checkpoint[name])
+
+
+def _keyed(path: Path, names: list[str], key: str | None) -> str:
+    if key is None and len(names) > 1:
+        raise FILE.error(f"{quoted(path)} holds {len(names)} arrays; choose one with --key: {listed(names)}")
+    if key is not None and key not in names:
+        raise FILE.error(f"{quoted(path)} has no array {key!r}{suggestion(key, names) or '.'} It has {listed(names)}")
+    return names[0] if key is None else key
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
 
 
 def _is_e5m2(start: bytes) -> bool:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import numpy as np
 
-from layoutalg import sparse as host
-from layoutalg.cli import files, matrices, output
-from layoutalg.diagnostics import Fix, LayoutError, Report
-from layoutalg.diagnostics.rules.sparse import SPARSE_PATTERN, SPARSE_SHAPE
+from layoutalg.checkpoints.shards import SUFFIX, names_a_checkpoint
+from layoutalg.cli import checkpoints, files, matrices, output, recipes
+from layoutalg.diagnostics import Report
+from layoutalg.diagnostics.rules.cli import USAGE
 from layoutalg.hardware.bits import raw_dtype
-from layoutalg.hardware.dtypes import DType, dtype_of
-from layoutalg.hardware.memory import round_up
-from layoutalg.hardware.metadata import ATOM_GROUPS, Sparsity, sparsity_of
+from layoutalg.hardware.dtypes import dtype_of
+from layoutalg.hardware.metadata import kind_named, sparsity_of
 from layoutalg.sparse.tiles import atom_rows_of, order_named
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("weights", type=click.Path(path_type=Path, readable=False))
-@click.option("-o", "--out", type=click.Path(path_type=Path), metavar="FILE", help="[default: WEIGHTS.sparse.npz]")
+@click.option("-o", "--out", type=click.Path(path_type=Path), metavar="FILE", help="[default: WEIGHTS.sparse.*]")
 @click.option("--dtype", default="bf16", show_default=True, metavar="TYPE", help="The type of the MMA's operand A.")
 @click.option("--kind", metavar="KIND", help="The MMA's kind. Only e2m1 needs it, and is otherwise mxf4.")
 @click.option("--prune", is_flag=True, help="Set the smaller half of each group to zero.")
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 @click.option("--order", default="jax", show_default=True, metavar="jax|cutlass", help="The order of those blocks.")
 @click.option("--atom-rows", default=128, show_default=True, metavar="64|128", help="The MMA's M in one CTA.")
 @matrices.key_option
+@checkpoints.pattern_options
 @output.json_option
 def sparse(
     weights: Path,
@@ -45,37 +46,46 @@ def sparse(
     order: str,
     atom_rows: int,
     key: str | None,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Compress the (M, K) matrix in WEIGHTS, a .npy or .npz file, and format its metadata for tcgen05.
+    """Compress the (M, K) matrices in WEIGHTS, and format their metadata for tcgen05.
 
-    The output is one .npz file, written whole or not at all. Its `values` and `metadata` are the bytes that a
-    kernel reads. No value changes unless --prune or --round allows it.
+    A .npy file, or one array of a .npz or .safetensors file, gives a .npz file, whose `values` and `metadata` are
+    the bytes that a kernel reads. Without --key, a .safetensors file, an index of shards or a folder with either
+    gives a whole checkpoint, which la.load_checkpoint reads. The output is written whole or not at all.
+    No value changes unless --prune or --round allows it.
 
     \b
     Examples:
       layoutalg sparse pruned.npy
       layoutalg sparse dense.npy --prune --round --pad -o layer0.npz
       layoutalg sparse model.npz --key up_proj --dtype e2m1 --order cutlass
+      layoutalg sparse model.safetensors --include '*_proj.weight' --prune --pad
     """
     element, sparsity = dtype_of(dtype), sparsity_of(dtype, kind)
     order, atom_rows, what = order_named(order), atom_rows_of(atom_rows), files.quoted(weights)
+    pattern = recipes.Pattern(element, kind_named(kind), order, atom_rows)
+    recipe = partial(recipes.compressed, pattern=pattern, prune=prune, rounding=rounding, pad=pad)
+    suffix = None if out is None else out.suffix.lower()
+    if names_a_checkpoint(weights) and key is None and suffix != ".npz":
+        checkpoints.convert(weights, out, recipe, label="sparse", include=include, exclude=exclude, as_json=as_json)
+        return
+    if include or exclude or (suffix == SUFFIX and names_a_checkpoint(weights)):
+        raise USAGE.error(
+            f"one matrix goes to a .npz file; --include, --exclude and a {SUFFIX} output are for a whole checkpoint, "
+            f"which is read from a {SUFFIX} file without --key"
+        )
     loaded = matrices.load_matrix(weights, key, element, batched=True)
     given = loaded.array
-    out = weights.with_suffix(".sparse.npz") if out is None else out
+    out = (weights.resolve() if weights.is_dir() else weights).with_suffix(".sparse.npz") if out is None else out
     files.protect_inputs(out, weights)
     if not as_json:  # at once, since a refusal below may follow from how the file was read
         output.say_problems(loaded.report, err=True)
-    shape = _whole_blocks(given.shape, sparsity, atom_rows, pad)
-    matrices.require_in_range(given, element, what)
-    dense = matrices.converted(given, element, shape, what, rounding)
-    rounded = matrices.check_rounding(given, element, what) if rounding else Report()
-    nonzeros = np.count_nonzero(dense)
-    if prune:
-        dense = host.prune(dense, element, kind=kind)
-    values, meta = _compressed(dense, element, kind)
-    tiled = host.format_metadata(meta, element, kind=kind, order=order, atom_rows=atom_rows)
-    arrays = {"values": _storable(values, element), "metadata": host.pack(tiled)}
+    tensor, rounded = recipe(given, what)
+    values, shape, dropped = tensor.values, tensor.record["padded_shape"], tensor.record["pruned"]
+    arrays = {name: _storable(array) for name, array in tensor.buffers().items()}
     facts: dict[str, Any] = {
         "shape": given.shape,
         "dtype": element.name,
@@ -85,7 +95,6 @@ def sparse(
     }
     with files.writing(out) as file:
         np.savez(file, **arrays, **facts)  # type: ignore[arg-type]
-    dropped = int(nonzeros - np.count_nonzero(values))
     if as_json:
         stored = {name: {"shape": array.shape, "dtype": array.dtype.name} for name, array in arrays.items()}
         read = {"read_as": given.dtype.name, "assumed": loaded.assumed, "padded_shape": shape, "pruned": dropped}
@@ -95,30 +104,12 @@ def sparse(
     output.say_problems(rounded, err=True)
     output.say_row("read", f"{given.shape} {loaded.type_name}" + f", padded to {shape}" * (shape != given.shape))
     if prune:
-        output.say_row("pruned", f"{dropped} of {nonzeros} non-zeros")
+        output.say_row("pruned", f"{dropped} of {dropped + np.count_nonzero(values)} non-zeros")
     output.say_row("values", f"{values.shape} {element.name}, {sparsity.name}, stored as {arrays['values'].dtype}")
     output.say_row("metadata", f"{arrays['metadata'].shape} uint8, four fields a byte, blocks in {order} order")
     output.say_row("wrote", str(out))
 
 
-def _whole_blocks(shape: tuple[int, ...], sparsity: Sparsity, atom_rows: int, pad: bool) -> tuple[int, ...]:
-    width = ATOM_GROUPS * sparsity.group
-    whole = (*shape[:-2], round_up(shape[-2], atom_rows), round_up(shape[-1], width))
-    if whole != shape and not pad:
-        raise SPARSE_SHAPE.error(f"{shape} is not whole blocks of {(atom_rows, width)}; --pad fills it up to {whole}")
-    return whole
-
-
-def _compressed(dense: NDArray[Any], element: DType, kind: str | None) -> tuple[NDArray[Any], NDArray[np.uint8]]:
-    try:
-        return host.compress(dense, element, kind=kind)
-    except LayoutError as error:
-        fix = Fix("add --prune, which drops each group's smaller values", None)
-        raise SPARSE_PATTERN.error(error.report.problems[0].message, lambda: [fix]) from None
-
-
-def _storable(values: NDArray[Any], element: DType) -> NDArray[Any]:
+def _storable(array: NDArray[Any]) -> NDArray[Any]:
     """NumPy's files cannot name the types that NumPy lacks, so those are saved as their bits."""
-    if element.bits < 8:
-        return host.pack(values, element)
-    return values if values.dtype.type.__module__ == "numpy" else values.view(raw_dtype(element))
+    return array if array.dtype.type.__module__ == "numpy" else array.view(raw_dtype(dtype_of(array.dtype)))

@@ -17,7 +17,7 @@ import ml_dtypes
 
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
-_PAIRS = "float4_e2m1fn_x2"  # two e2m1 in a byte, the first in its low half
+PAIRS = "float4_e2m1fn_x2"  # two e2m1 in a byte, the first in its low half
 _BITS_TYPES = {1: "uint8", 2: "int16"}
 
 
@@ -31,13 +31,13 @@ def from_torch(given: Any, what: str, *, packed: bool = False) -> Any:
         return given
     name = str(given.dtype).removeprefix("torch.")
     try:
-        if name != _PAIRS and not (given.is_floating_point() and hasattr(ml_dtypes, name)):
+        if name != PAIRS and not (given.is_floating_point() and hasattr(ml_dtypes, name)):
             return given.numpy(force=True)
         bits = given.detach().resolve_neg().view(getattr(torch, _BITS_TYPES[given.element_size()])).numpy(force=True)
     except (TypeError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise BAD_ARGUMENT.error(f"{what} is a PyTorch tensor with no plain array of values: {reason}") from error
-    if name != _PAIRS:
+    if name != PAIRS:
         return bits.view(getattr(ml_dtypes, name))
     return bits if packed else split_pairs(bits)
 
@@ -69,7 +69,7 @@ def to_torch(array: ArrayLike) -> Any:
     if not (shareable and given.flags.writeable and given.dtype.isnative):
         given = given.astype(given.dtype if given.dtype.isnative else given.dtype.newbyteorder("="), order="C")
     if given.dtype == ml_dtypes.float4_e2m1fn:
-        return torch.from_numpy(_joined_pairs(given)).view(getattr(torch, _PAIRS))
+        return torch.from_numpy(_joined_pairs(given)).view(getattr(torch, PAIRS))
     name = given.dtype.name
     is_numpys = given.dtype.type.__module__ == "numpy"
     wanted = getattr(torch, name, None)

@@ -57,7 +57,9 @@ def matrices(given: Any, what: str) -> NDArray[Any]:
 
 def warn(problem: Problem) -> None:
     """Shows `problem` at the line that called the public function which calls this."""
-    warnings.warn(str(problem), stacklevel=3)
+    warning = UserWarning(str(problem))
+    warning.problem = problem  # type: ignore[attr-defined]  # for the commands, which report it in their own way
+    warnings.warn(warning, stacklevel=3)
 
 
 def taken_as_numbers(array: NDArray[Any], what: str, other_type: str) -> Problem:

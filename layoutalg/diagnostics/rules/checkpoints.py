@@ -1,0 +1,18 @@
+"""Checkpoints in .safetensors files."""
+
+from layoutalg.diagnostics.problems import Rule
+
+_SAVING = """import pathlib, tempfile, safetensors.numpy
+data = safetensors.numpy.save({{"weight": np.ones((4, 4))}})
+with tempfile.TemporaryDirectory() as folder:
+    path = pathlib.Path(folder, "model.safetensors")
+    path.write_bytes({})
+    la.load_checkpoint(path)"""
+
+CHECKPOINT_FILE = Rule(
+    "checkpoint-file",
+    "layoutalg",
+    "a checkpoint is whole .safetensors files, and any record of a conversion is of a version that layoutalg knows",
+    failing=_SAVING.format("data[:-8]"),
+    passing=_SAVING.format("data"),
+)
