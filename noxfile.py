@@ -29,7 +29,7 @@ def install(session: nox.Session, *groups: str, extras: str = "compile,testing")
 def pytest(session: nox.Session, env: dict[str, str] | None = None) -> None:
     with_peers = session.python == NEWEST
     install(session, "test", *["peers"] * with_peers)
-    selection = "not gpu" if with_peers else "not gpu and not peers"
+    selection = "not gpu and not torch" + ("" if with_peers else " and not peers")
     session.run(*PYTEST, "-m", selection, *session.posargs, env=env)
 
 
@@ -96,6 +96,27 @@ def installs(session: nox.Session) -> None:
                 session.run("layoutalg", "demo", "--out", f"out{number}")
                 if any(Path(f"out{number}").glob("*.ptx")) != ("[compile]" in requirement):
                     session.error("the demo must write PTX when it has the compiler, and only then")
+
+
+def install_torch(session: nox.Session, extras: str) -> None:
+    """With pip, so that a pip configuration that offers PyTorch's small CPU build is heeded. uv does not read it."""
+    session.install(*nox.project.dependency_groups(PYPROJECT, "torch"))
+    install(session, "test", extras=extras)
+
+
+@nox.session(python=OLDEST, venv_backend="venv", default=False)
+def torch(session: nox.Session) -> None:
+    """The tests beside PyTorch and torchao. They download a checkpoint of 270 MB."""
+    install_torch(session, "compile,testing")
+    session.run("python", "-c", "import torch, torchao, huggingface_hub")  # the tests would skip without them
+    session.run("pytest", "-q", "-m", "torch", *(session.posargs or ["tests/pytorch"]))
+
+
+@nox.session(python=OLDEST, venv_backend="venv", default=False)
+def bench_torch(session: nox.Session) -> None:
+    """Quantising, beside torchao."""
+    install_torch(session, "testing")
+    session.run("python", "-m", "benchmarks", "quantize")
 
 
 @nox.session(python=NEWEST, default=False)

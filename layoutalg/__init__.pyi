@@ -1,6 +1,7 @@
 from . import (
     algebra as algebra,
     backend as backend,
+    checkpoints as checkpoints,
     diagnostics as diagnostics,
     explain as explain,
     hardware as hardware,
@@ -43,6 +44,7 @@ from .algebra import (
     zipped_product as zipped_product,
 )
 from .backend import Backend as Backend, get_backend as get_backend
+from .checkpoints import load_checkpoint as load_checkpoint
 from .diagnostics import (
     Fix as Fix,
     LayoutError as LayoutError,

@@ -27,7 +27,8 @@ _COMMANDS = {
     "emit": ("operations", "Write an operation as NVVM, CUDA C++ or PTX."),
     "run": ("run", "Run a JAX script with its kernels on the simulator, and list their hazards."),
     "decode": ("decode", "Say what a descriptor means, and what is wrong with it."),
-    "sparse": ("sparse", "Compress a .npy file and format its metadata."),
+    "sparse": ("sparse", "Compress a matrix or a checkpoint, and format its metadata."),
+    "quantize": ("quantize", "Quantise a checkpoint, and format its scales."),
     "explain": ("explain", "Explain a problem's code, or an error from JAX."),
 }
 _INTERRUPTED = 130

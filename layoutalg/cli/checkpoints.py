@@ -1,4 +1,4 @@
-"""Converting a whole checkpoint, for `layoutalg sparse` and `layoutalg quantize`. One shard's output is held at once."""
+"""Converting a whole checkpoint, for `layoutalg sparse` and `layoutalg quantize`, one shard at a time."""
 
 from __future__ import annotations
 

@@ -14,7 +14,15 @@ from layoutalg.diagnostics import LayoutError, Report
 from layoutalg.diagnostics.problems import MAX_PROBLEMS_WITH_FIXES, printable
 
 REFUSED, UNREADABLE = 1, 2
-_UNREADABLE_CODES = ("cli-usage", "cli-file", "cli-expression", "cute-text", "unknown-name", "backend-unknown")
+_UNREADABLE_CODES = (
+    "cli-usage",
+    "cli-file",
+    "checkpoint-file",
+    "cli-expression",
+    "cute-text",
+    "unknown-name",
+    "backend-unknown",
+)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 

@@ -25,7 +25,9 @@ def test_help_has_examples_and_those_that_need_no_file_work(command, tmp_path, m
     monkeypatch.chdir(tmp_path)
     assert examples(*command)
     for arguments in examples(*command):
-        if arguments[0] != "demo" and not any(word.endswith((".py", ".npy", ".npz", ".log")) for word in arguments):
+        if arguments[0] != "demo" and not any(
+            word.endswith((".py", ".npy", ".npz", ".safetensors", ".log")) for word in arguments
+        ):
             run(*arguments)
 
 
