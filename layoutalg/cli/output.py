@@ -20,6 +20,7 @@ _UNREADABLE_CODES = (
     "checkpoint-file",
     "cli-expression",
     "cute-text",
+    "layout-text",
     "unknown-name",
     "backend-unknown",
 )
