@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutalg.diagnostics.problems import printable
-from layoutalg.hardware import banks
 from layoutalg.sim.machine.clocks import WARP
 from layoutalg.sim.machine.values import Array
 
 SECTOR_BYTES = 32
-_PERIOD = 128  # moving all addresses by this much changes neither banks nor sectors
+_BANK_BYTES = 4
+_PERIOD = 128  # the bytes of all banks: moving all addresses by this much changes neither banks nor sectors
 
 
 class LineAccesses(NamedTuple):
@@ -81,8 +81,19 @@ def _count(space: str, size: int, thread_bytes: bytes, start_bytes: bytes) -> Ar
     addresses = np.full((len(warps), WARP), -1)
     addresses[rows, threads % WARP] = starts
     if space == "shared":
-        return np.array([len(warps), banks.extra_passes(addresses, size).sum(), 0, 0])
+        return np.array([len(warps), _bank_conflicts(addresses, size), 0, 0])
     return np.array([len(warps), 0, _distinct(addresses // SECTOR_BYTES), _distinct(addresses) * size])
+
+
+def _bank_conflicts(addresses: Array, size: int) -> int:
+    """Lanes are served in groups that fill the banks once. A group takes a pass for each word of its busiest bank."""
+    unit = max(size, _BANK_BYTES)  # aligned accesses share all their banks or none
+    lanes = _PERIOD // unit
+    units = np.sort((addresses // unit).reshape(-1, lanes))
+    groups, columns = np.nonzero(np.diff(units, prepend=-1))  # each different unit once, and none for an idle lane
+    passes = np.zeros_like(units)
+    np.add.at(passes, (groups, units[groups, columns] % lanes), 1)
+    return int((passes.max(axis=1) - 1).clip(0).sum())
 
 
 def _distinct(table: Array) -> int:
