@@ -59,7 +59,7 @@ def _described(path, value):
         own["to implement"] = names
     else:
         own |= _parameters(value)
-    if issubclass(value, tuple):
+    if hasattr(value, "_fields"):
         own["unpacks to"] = list(value._fields)
     members = {name: getattr(value, name, None) for name in names}
     return {path: own} | {

@@ -26,4 +26,6 @@ class Findings:
         key = rule.code, *map(self._source_of, sites)
         if rule.code not in self._ignored and key not in self.problems and self._counts[rule.code] < MOST_LISTED:
             self._counts[rule.code] += 1
+            if self._counts[rule.code] == MOST_LISTED:
+                message += f"; this makes {MOST_LISTED} hazards of this code, and any more are not listed"
             self.problems[key] = rule.problem(message)

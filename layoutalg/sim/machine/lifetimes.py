@@ -33,7 +33,7 @@ def check_started(machine: Machine, threads: Array, ranks: Array) -> None:
 def check_outlived(machine: Machine, shared: ByteMemory) -> None:
     """For when all threads have exited."""
     clocks = machine.clocks
-    known_at_exit = np.array([clocks.merged(views) for views in clocks.view.reshape(machine.ctas, -1)])
+    known_at_exit = np.array([clocks.release(cta) for cta in np.arange(clocks.threads).reshape(machine.ctas, -1)])
     for kind, history in shared.histories.items():
         channel = COMPLETES_IN.get(kind, PASSED)
         # Freeing TMEM has shown that a CTA's own MMAs are complete, and JAX does not wait for its last bulk store.

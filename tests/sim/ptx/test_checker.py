@@ -46,10 +46,9 @@ def test_what_stops_a_kernel_comes_last_and_cannot_be_waived():
 
 
 def test_only_so_many_of_one_code_are_listed():
-    assert report_of("\n".join([_PUT, *[_SWAP] * 70, _UNWRITTEN])).codes[MOST_LISTED - 1 :] == (
-        "race",
-        "read-of-unwritten-memory",
-    )
+    race, unwritten = report_of("\n".join([_PUT, *[_SWAP] * 70, _UNWRITTEN])).problems[MOST_LISTED - 1 :]
+    assert (race.code, unwritten.code) == ("race", "read-of-unwritten-memory")
+    assert race.message.endswith("any more are not listed")
 
 
 @pytest.mark.parametrize(
