@@ -113,6 +113,19 @@ def test_a_hazard_comes_out_of_every_call_even_if_the_result_is_never_read():
     assert run.report.codes == ("race",)
 
 
+def test_a_hazard_of_a_raw_mosaic_kernel_names_both_lines():
+    def body(context, x_ref, out_ref, smem):
+        mgpu.FragmentedArray.load_strided(x_ref, is_signed=True).store_untiled(smem)
+        context.async_copy(src_ref=smem, dst_ref=out_ref)
+        context.await_async_copy(0)
+
+    with lam.simulated(on_hazard="collect") as run, mlir_context():
+        mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, jax.ShapeDtypeStruct(X.shape, X.dtype))(X)
+    assert sorted(run.report.codes) == ["missing-proxy-fence", "race"]
+    lines = [f"{__file__}:{body.__code__.co_firstlineno + down}," for down in (1, 2)]
+    assert all(line in problem.message for line in lines for problem in run.report.problems)
+
+
 def test_hazards_are_collected_from_any_thread_or_waived():
     with lam.simulated(on_hazard="collect") as outer:
         with lam.simulated(ignore=["race"]) as inner:

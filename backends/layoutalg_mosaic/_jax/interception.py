@@ -1,9 +1,10 @@
 """Makes JAX hand its Mosaic GPU kernels to Python, in programs that it lowers for the CPU.
 
-Four things are replaced, for the whole process, and put back afterwards:
+Five things are replaced, for the whole process, and put back afterwards:
 
 - The rule that lowers a Mosaic GPU kernel. It emits a Python callback in place of the custom call.
 - Pallas's rules for the CPU, which otherwise only interpret. They take Mosaic GPU's route.
+- The tracing of a raw Mosaic GPU kernel, whose PTX otherwise names no source lines.
 - What a device says of itself, since kernels ask it for their architecture and the size of their grid.
 - The call of an executable. It waits for the result, so that a kernel's exception comes out of the call that ran it.
 """
@@ -13,12 +14,15 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import callback, core as jax_core, dispatch, hardware_utils
+import jaxlib
+from jax._src import callback, core as jax_core, dispatch, hardware_utils, util as jax_util
 from jax._src.interpreters import mlir, pxla
 from jax._src.pallas import mpmd, pallas_call
 from jax._src.pallas.mosaic_gpu import core as pallas_gpu, pallas_call_registration
@@ -36,8 +40,13 @@ Prepare = Callable[[KernelCall, Sequence[Any], Mapping[int, int]], Callable[...,
 _KERNEL_RULE = mosaic._mosaic_gpu_lowering_rule
 _PALLAS_CALL_RULE = pallas_call._pallas_call_lowering
 _MPMD_RULE = mlir._lowerings[mpmd.mpmd_map_p].rule
+_KERNEL_TO_MODULE = mosaic._kernel_to_module
 _EXECUTE = pxla.ExecuteReplicated.__call__
 
+_LIBRARIES = (
+    *(os.path.join(folder, "") for folder in (*jax.__path__, *jaxlib.__path__, Path(__file__).parents[1])),
+    contextlib.__file__,
+)
 _failures: collections.deque[BaseException] = collections.deque()  # XLA keeps only the text of a callback's exception
 
 
@@ -62,6 +71,7 @@ def intercepting(prepare: Prepare, device: Mapping[str, Any]) -> Iterator[None]:
         # Pallas calls these two by name.
         undo.enter_context(mock.patch.object(mosaic, "_mosaic_gpu_lowering_rule", kernel_rule))
         undo.enter_context(mock.patch.object(pallas_call, "_pallas_call_lowering", _lower_pallas_call))
+        undo.enter_context(mock.patch.object(mosaic, "_kernel_to_module", _trace_with_source_lines))
         undo.enter_context(mock.patch.object(pxla.ExecuteReplicated, "__call__", _execute_and_wait))
         undo.enter_context(mock.patch.multiple(jax.Device, create=True, **device))
         jax.clear_caches()
@@ -74,6 +84,22 @@ def _restore_rule(primitive: Any, entry: Any) -> None:
         del rules[primitive]
     else:
         rules[primitive] = entry
+
+
+def _trace_with_source_lines(body: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Each operation gets the innermost line of the stack that is the user's."""
+
+    @jax_util.wraps(body)
+    def located(*refs: Any) -> Any:
+        with locating:  # the passes that follow the body keep each operation's own location
+            return body(*refs)
+
+    for library in _LIBRARIES:
+        ir._globals.register_traceback_file_exclusion(library)
+    with contextlib.ExitStack() as locating:
+        # It starts before the body, because a kernel that has no location itself gets no line table.
+        locating.enter_context(ir.loc_tracebacks(max_depth=1))
+        return _KERNEL_TO_MODULE(located, *arguments, **options)
 
 
 def _is_for_cpu(context: Any) -> bool:
