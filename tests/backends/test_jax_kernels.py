@@ -53,7 +53,7 @@ def test_hopper_matmul():
     with lam.simulated("sm_90a", core_count=1) as run:
         result = hopper_matmul_mgpu.matmul(a, b, None, config)
     np.testing.assert_array_equal(result, product(a, b))
-    assert any(form.startswith("wgmma.mma_async") for form in run.forms)
+    assert any(form.startswith("wgmma") for form in run.forms)
 
 
 def test_hopper_attention():

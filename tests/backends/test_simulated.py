@@ -65,10 +65,10 @@ def test_a_kernel_runs_under_shard_map():
 @pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint8, jnp.bfloat16, jnp.float32])
 def test_tensor_maps_take_slices_of_any_type(dtype):
     x = np.random.default_rng(0).integers(0, 8, (32, 128)).astype(dtype)
-    part = x[8:24, 64:]
+    part = x[8:24, :64]
 
     def body(x_ref, *refs):
-        through_tma(x_ref.at[8:24, 64:], *refs)
+        through_tma(x_ref.at[8:24, :64], *refs)
 
     with lam.simulated():
         result = kernel_of(body, part, scratch_types=[plgpu.SMEM(part.shape, dtype), plgpu.Barrier()])(x)

@@ -11,10 +11,11 @@ Five things are replaced, for the whole process, and put back afterwards:
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
+import itertools
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,9 @@ _LIBRARIES = (
     *(os.path.join(folder, "") for folder in (*jax.__path__, *jaxlib.__path__, Path(__file__).parents[1])),
     contextlib.__file__,
 )
-_failures: collections.deque[BaseException] = collections.deque()  # XLA keeps only the text of a callback's exception
+# XLA keeps only the text of a callback's exception. So the text gets a number, by which the exception is found here.
+_failures: dict[str, BaseException] = {}
+_failure_numbers = itertools.count()
 
 
 @contextlib.contextmanager
@@ -142,8 +145,9 @@ def _lower_kernel(prepare: Prepare, context: Any, *operands: Any, **params: Any)
         try:
             return run(*arrays)
         except BaseException as failure:
-            _failures.append(failure)
-            raise
+            tag = f"simulated failure {next(_failure_numbers)}"
+            _failures[tag] = failure
+            raise RuntimeError(f"{tag}: {failure}") from None
 
     sharding = callback._callback_op_sharding(context.module_context.axis_context, None, outputs)
     return callback.emit_python_callback(
@@ -158,10 +162,11 @@ def _execute_and_wait(executable: Any, *arguments: Any) -> Any:
     try:
         results = jax.block_until_ready(_EXECUTE(executable, *arguments))
         jax.effects_barrier()
-    except Exception:
-        if not _failures:
+    except Exception as error:
+        tag = re.search(r"simulated failure \d+", str(error))
+        if tag is None or tag[0] not in _failures:
             raise
     else:
         return results
     dispatch.runtime_tokens.clear()  # they hold the failure too, and would raise it again
-    raise _failures.popleft()
+    raise _failures.pop(tag[0])
