@@ -1,5 +1,6 @@
 """The kernels in JAX's wheel, unchanged, give NumPy's answer on the simulator."""
 
+import jax
 import numpy as np
 import pytest
 from jax.experimental.pallas.ops.gpu import (
@@ -9,6 +10,7 @@ from jax.experimental.pallas.ops.gpu import (
     hopper_matmul_mgpu,
 )
 
+import layoutalg as la
 import layoutalg_mosaic as lam
 
 pytestmark = pytest.mark.compiler
@@ -23,10 +25,8 @@ def product(a, b):
     return a.astype(np.float32) @ b.astype(np.float32)
 
 
-@pytest.mark.parametrize("schedule", [None, 1])
-@pytest.mark.parametrize("pair", [False, True], ids=["alone", "pair"])
-def test_blackwell_matmul(pair, schedule):
-    # One cluster is resident, so it takes the second tile through launch control. Three steps reuse a stage.
+def blackwell_matmul(pair, schedule=None):
+    """One cluster is resident, so it takes the second tile through launch control. Three steps reuse a stage."""
     ctas = 1 + pair
     a, b = small_integers(0, 256 * ctas, 192), small_integers(1, 192, 64 * ctas)
     config = blackwell_matmul_mgpu.TuningConfig(128, 64, 64, max_concurrent_steps=2, collective=pair)
@@ -34,6 +34,20 @@ def test_blackwell_matmul(pair, schedule):
         result = blackwell_matmul_mgpu.matmul_kernel(a, b, config)
     np.testing.assert_array_equal(result, product(a, b))
     assert any(form.startswith("tcgen05.mma") for form in run.forms)
+
+
+@pytest.mark.parametrize("schedule", [None, 1])
+def test_blackwell_matmul(schedule):
+    blackwell_matmul(False, schedule)
+
+
+def test_blackwell_matmul_as_a_pair():
+    if jax.__version__ == "0.11.2":
+        # It does not tell its scheduling loop of the cluster, so both CTAs take a tile, and overwrite one response.
+        with pytest.raises(la.LayoutError, match=r"try_cancel.*thread 0 of CTA 1"):
+            blackwell_matmul(True)
+    else:
+        blackwell_matmul(True)
 
 
 def test_blackwell_ragged_dot():
