@@ -1,0 +1,144 @@
+"""Each wait, fence, barrier and `expect_tx` of JAX's Blackwell matmul is deleted in turn."""
+
+import contextlib
+import functools
+import linecache
+import re
+from collections import Counter
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental.pallas.ops.gpu import blackwell_matmul_mgpu as matmul
+
+import layoutalg as la
+import layoutalg_mosaic as lam
+from effort import LONG
+from layoutalg.sim.ptx.syntax import parse
+
+pytestmark = [
+    pytest.mark.compiler,
+    pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="earlier versions synchronise this kernel differently"),
+]
+# What is put in each one's place. A wait becomes one that has passed, and an arrival announces no bytes.
+DELETIONS = {
+    r"\b(bar|barrier)(\.warp)?\.sync[^;]*;": "",
+    r"\bbarrier\.cluster\.arrive[^;]*;[^;]*barrier\.cluster\.wait[^;]*;": "",
+    r"\bmbarrier\.try_wait\S*\s+([%\w]+),[^;]*;": r"mov.pred \1, 1;",
+    r"\bmbarrier\.arrive\.expect_tx([^;]*\]),[^;]*;": r"mbarrier.arrive\1;",
+    r"\bcp\.async\.bulk\.wait_group[^;]*;": "",
+    r"\btcgen05\.(wait|fence)::[^;]*;": "",
+    r"(?<![.\w])fence\.[^;]*;": "",
+}
+
+
+@functools.cache
+def recorded(ctas):
+    """The PTX, and a function that gives the hazards of a variant. One cluster takes four tiles, and reuses all."""
+    config = matmul.TuningConfig(
+        tile_m=128, tile_n=64, tile_k=64, max_concurrent_steps=2, collective=ctas == 2, epilogue_tile_n=16
+    )
+    chance = np.random.default_rng(0)
+    a, b = (chance.integers(-2, 3, shape).astype(np.float16) for shape in ((128 * ctas, 128), (128, 256 * ctas)))
+    with (
+        mock.patch.object(la.sim.Gpu, "allocate", autospec=True, side_effect=la.sim.Gpu.allocate) as allocate,
+        mock.patch.object(la.sim.Gpu, "launch", autospec=True, side_effect=la.sim.Gpu.launch) as launch,
+        lam.simulated(core_count=ctas, on_hazard="collect"),
+    ):
+        np.testing.assert_array_equal(matmul.matmul_kernel(a, b, config), a @ b)
+    (_, ptx, *arguments), geometry = launch.call_args
+
+    @functools.cache
+    def hazards(text, strict=False):
+        gpu = la.sim.Gpu(core_count=ctas, max_steps=20_000, profile=False, strict=strict)
+        for (_, *buffer), named in allocate.call_args_list:
+            gpu.allocate(*buffer, **named)
+        with contextlib.suppress(la.LayoutError):  # the report has it too
+            gpu.launch(text, *arguments, **geometry)
+        return {(each.code, *re.findall(r"line (\d+) \(", each.message)[:2]) for each in gpu.report.problems}
+
+    return ptx, hazards
+
+
+class Deletion(NamedTuple):
+    opcode: str
+    call: str  # on the kernel's source line; "" in the code that Mosaic GPU and the scheduling loop put around it
+    found: re.Match
+    replacement: str
+
+
+def deletions(ptx):
+    statements = parse(ptx)[0].statements
+    sources = {each.line: each.source for each in statements}
+    start = next(each.line for each in statements if "try_cancel" in each.opcode)
+    stop = next(each.line for each in statements if "query_cancel" in each.opcode)
+    for pattern, replacement in DELETIONS.items():
+        for found in re.finditer(pattern, ptx):
+            line = ptx.count("\n", 0, found.start()) + 1
+            file, _, number = ((start < line < stop and sources[line]) or ":0").rpartition(":")
+            call = re.search(r"\w+\((\w+_barrier)?", linecache.getline(file, int(number)))
+            opcode = re.match(r"[\w.:]+?(?=\.parity|\.release\.cta|\.sync_|\.shared|\.relaxed|[\s;])", found[0])[0]
+            yield Deletion(opcode, call[0].rstrip("(") if call else "", found, replacement)
+
+
+def without(ptx, chosen):
+    """Every other instruction keeps its line."""
+    for _, _, found, replacement in sorted(chosen, key=lambda each: -each.found.start()):
+        ptx = ptx[: found.start()] + found.expand(replacement) + "\n" * found[0].count("\n") + ptx[found.end() :]
+    return ptx
+
+
+def verdict(ctas, *chosen):
+    ptx, hazards = recorded(ctas)
+    text = without(ptx, chosen)
+    if hazards(text) - hazards(ptx):
+        return "reported"
+    is_fence = "fence" in chosen[0].opcode
+    return "strict" if is_fence and hazards(text, strict=True) - hazards(ptx, strict=True) else "redundant"
+
+
+@pytest.mark.skipif(not LONG, reason="it runs the kernel about 70 times")
+def test_every_deletion_is_reported_or_known_to_be_redundant():
+    """The simulator's page gives the reason for each."""
+    verdicts = Counter((verdict(1, each), each.opcode) for each in deletions(recorded(1)[0]))
+    assert {key: count for key, count in verdicts.items() if key[0] != "reported"} == {
+        ("redundant", "bar.sync"): 25,
+        ("redundant", "cp.async.bulk.wait_group.read"): 3,
+        ("redundant", "mbarrier.try_wait"): 3,
+        ("redundant", "tcgen05.fence::after_thread_sync"): 2,
+        ("redundant", "fence.proxy.async::generic.acquire"): 1,
+        ("redundant", "fence.proxy.async::generic.release"): 1,
+        ("redundant", "fence.mbarrier_init.release.cluster"): 1,
+        ("strict", "tcgen05.fence::after_thread_sync"): 1,
+        ("strict", "tcgen05.fence::before_thread_sync"): 1,
+    }
+    assert verdicts.total() == 58
+
+
+@pytest.mark.parametrize(
+    ("opcode", "call", "expected"),
+    [
+        ("mbarrier.try_wait", "barrier_wait(consumed_barrier", "reported"),
+        ("mbarrier.try_wait", "barrier_wait(ab_tma_barrier", "reported"),
+        ("mbarrier.arrive.expect_tx", "copy_gmem_to_smem", "reported"),
+        ("tcgen05.wait::ld", "wait_load_tmem", "reported"),
+        ("fence.proxy.async", "commit_smem", "reported"),
+        # Those that stand in for each other.
+        ("bar.sync", ("async_load_tmem", "commit_smem"), "reported"),
+        ("cp.async.bulk.wait_group", "wait_smem_to_gmem", "reported"),
+        ("fence.proxy.async::generic", "", "strict"),
+    ],
+)
+def test_deleting_all_of_one_sort_is_reported(opcode, call, expected):
+    ptx, hazards = recorded(1)
+    assert not hazards(ptx)
+    chosen = [each for each in deletions(ptx) if each.opcode.startswith(opcode) and each.call.startswith(call)]
+    assert verdict(1, *chosen) == expected
+
+
+@pytest.mark.skipif(not LONG, reason="it compiles a second kernel")
+@pytest.mark.parametrize("opcode", ["fence.mbarrier_init", "barrier.cluster"])
+def test_a_pair_needs_its_first_barrier_and_the_fence_before_it(opcode):
+    assert verdict(2, next(each for each in deletions(recorded(2)[0]) if each.opcode.startswith(opcode))) == "reported"
