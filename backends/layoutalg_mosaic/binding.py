@@ -174,9 +174,9 @@ def _address(buffer: plans.Buffer, tile: Any, source: Any) -> Value:
     check_room(tile, source)
     ref = source.ref if isinstance(source, utils.MultimemRef) else source
     place = checked_place(ref)
-    if place.alignment < tile.alignment and place.offset != getattr(tile, "byte_offset", None):
+    if place.alignment < buffer.alignment and place.offset != getattr(tile, "byte_offset", None):
         raise OPERAND_MISMATCH.error(
-            f"{buffer.name!r} must start at a multiple of {tile.alignment} bytes, and its ref is known only to start "
+            f"{buffer.name!r} must start at a multiple of {buffer.alignment} bytes, and its ref is known only to start "
             f"at a multiple of {place.alignment}; list the most aligned scratch buffers first"
         )
     return address_of(ref)

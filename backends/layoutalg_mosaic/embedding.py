@@ -87,14 +87,25 @@ def store(
 
 @blaming()
 def copy(
-    src: Any, dst: Any, *, reduce: str | None = None, via: str | None = None, scratch: Any = None, barrier: Any = None
+    src: Any,
+    dst: Any,
+    *,
+    reduce: str | None = None,
+    via: str | None = None,
+    scratch: Any = None,
+    barrier: Any = None,
+    multicast: bool = False,
+    leader: bool = False,
 ) -> mgpu.FragmentedArray | Any:
     """`Copy` between any two of JAX's objects or `view`s of them. If `dst` is an array, the new array is returned.
 
     Shared memory to TMEM is `tcgen05.cp`, which is asynchronous: it arrives at `barrier` once it has finished.
+    So is `via="tma"`. A load arrives once at `barrier`, with its bytes. A store commits a bulk group, which
+    `ctx.await_async_copy` waits for.
     """
+    options = {"reduce": reduce, "via": via, "multicast": multicast, "leader": leader}
     source, target = view(src), view(dst)
-    outputs = _run(la.Copy, {"src": source, "dst": target}, scratch, barrier, reduce=reduce, via=via)
+    outputs = _run(la.Copy, {"src": source, "dst": target}, scratch, barrier, **options)
     if not isinstance(old := target.source, mgpu.FragmentedArray):
         return None
     (words,) = outputs.values()
@@ -212,10 +223,12 @@ def _run(
     tiles: dict[str, la.Tile] = {}
     operands: dict[str, Any] = dict(flags or {})
     names: dict[tuple[int, la.Tile], str] = {}
+    # The host makes a tensor map, before any run-time start is known, so it must describe the whole ref.
+    is_tma = kind is la.Copy and kind(views["src"].tile, views["dst"].tile, **options).via == "tma"
     for role, one in views.items():
         name = names.setdefault((id(one.source), one.tile.parent), role)
         is_alone = sum(other.source is one.source for other in views.values()) == 1
-        named = (rebased(one) if is_alone else one).named(name, f"{role}_")
+        named = (rebased(one) if is_alone and not is_tma else one).named(name, f"{role}_")
         tiles[role] = _clear_of(named.tile, tiles.values())
         operands |= {name: named.source, **named.starts}
     op = kind(**tiles, **options)

@@ -76,13 +76,14 @@ def build_kernel(program: Program, shapes: Sequence[Any], written: Sequence[int]
     leaves them.
     """
     order = [number for number in range(len(shapes)) if number not in written] + list(written)
-    modules = []
+    modules, emitted = [], []
 
     def body(context: Any, *refs: Value) -> None:
         modules.append(context.module)
         _drop_prologue()
         parameters = [refs[order.index(number)] for number in range(len(shapes))]
         _emit_standalone(program, dict(zip(program.params, parameters, strict=True)), refs[-1])
+        emitted.extend(ir.InsertionPoint.current.block.operations)
 
     grid, inputs = (program.cta_group, 1, 1), len(shapes) - len(written)
     kernel = mgpu.as_gpu_kernel(
@@ -97,7 +98,17 @@ def build_kernel(program: Program, shapes: Sequence[Any], written: Sequence[int]
         module_name="layoutalg",
         kernel_name="layoutalg",
     )
+    if program.tensor_maps:
+        _drop_prefetches(emitted)
     return kernel, modules[0]
+
+
+def _drop_prefetches(emitted: list[Any]) -> None:
+    """Once the body is traced, Mosaic adds code to prefetch its tensor maps, with a shuffle that no plan has."""
+    operations, own = list(emitted[-1].operation.block.operations), set(emitted)
+    for operation in reversed(operations[: operations.index(emitted[-1])]):
+        if operation not in own:
+            operation.erase()
 
 
 def _drop_prologue() -> None:

@@ -25,9 +25,7 @@ def tensor_maps_of(program: Program, refs: Mapping[str, Value]) -> list[Value]:
         argument, offset = _kernel_argument(binding.buffer, refs[binding.buffer])
         encode = partial(_encode, binding.map, argument, offset)
         key = (argument, offset, binding.map, len(addresses))  # a Kernel's maps keep their numbers, even equal ones
-        # A prefetch brings collective instructions with it, and a whole kernel has only those of its plan.
-        pointer = _jax.tensor_map(key, encode, prefetch=not program.standalone)
-        addresses.append(llvm.ptrtoint(integer(64), pointer))
+        addresses.append(llvm.ptrtoint(integer(64), _jax.tensor_map(key, encode)))
     return addresses
 
 

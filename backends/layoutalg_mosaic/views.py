@@ -53,10 +53,20 @@ class View:
     def T(self) -> View:
         return View(self.tile.T, self.source, self.starts)
 
+    @blaming()
+    def extended(self, shape: tuple[int, ...]) -> View:
+        """As `GmemTile.extended`: a window of it may overhang the ref's edges, for a TMA copy."""
+        if not isinstance(self.tile, la.GmemTile):
+            raise BAD_ARGUMENT.error(f"only a view of global memory can be extended, and this is in {self.tile.memory}")
+        return View(self.tile.extended(shape), self.source, self.starts)
+
     def named(self, buffer: str, prefix: str) -> View:
         """With this name for its buffer, and `prefix` before the names of its run-time starts."""
         spans = sorted(self.tile.spans)
-        reached = self.tile.parent.replace(name=buffer)[tuple(slice(span.start, span.reach) for span in spans)]
+        whole = self.tile.parent.replace(name=buffer)
+        if isinstance(whole, la.GmemTile):
+            whole = whole.extended(tuple(max(span.reach, whole.shape[span.axis]) for span in spans))
+        reached = whole[tuple(slice(span.start, span.reach) for span in spans)]
         moving = tuple(
             span.dynamic._replace(name=prefix + span.dynamic.name, size=span.size) if span.dynamic else slice(None)
             for span in spans
@@ -289,6 +299,8 @@ def rebased(part: View) -> View:
     tile, is_multimem = part.tile, isinstance(part.source, utils.MultimemRef)
     ref = part.source.ref if is_multimem else part.source
     if not isinstance(tile, la.GmemTile) or not is_memref(ref) or tile.size == tile.parent.size:
+        return part
+    if any(span.reach > tile.parent.shape[span.axis] for span in tile.spans):
         return part
     if utils.bitwidth(ref.type.element_type) < 8 or tile.parent != _own_tile(ref, tile):
         return part

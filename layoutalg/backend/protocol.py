@@ -111,7 +111,13 @@ class Compiled:
 
     @classmethod
     def of(cls, what: Plannable, program: Program, ptx: str, source: str) -> Compiled:
-        """The result of compiling `what`, whose standalone program is `program`."""
+        """The result of compiling `what`, whose standalone program is `program`.
+
+        The PTX gains a comment for each tensor map, from which `sim.run_ptx` makes that parameter by itself.
+        """
+        from layoutalg.sim.ptx.map_notes import note_of  # noqa: PLC0415 - loads NumPy
+
+        ptx += "".join(note_of(one.map, program.params.index(one.buffer)) for one in program.tensor_maps)
         op = None if isinstance(what, Program) else what.op if isinstance(what, Plan) else what
         launch = program.params, source, program.shared_bytes, program.cta_group
         return cls(ptx, *launch, threads=program.threads, tensor_maps=program.tensor_maps, op=op)

@@ -99,11 +99,11 @@ def demo(
     built = _build(log, kernel, out, no_compile)
     count = min(total, limit or total)
     walked = output.counted(count, "tile") if count == total else f"the first {count} of {total} tiles"
-    simulate = partial(matmul.simulated, kernel)
+    simulate = partial(la.simulate, kernel)
     worst = _walk(simulate, matrix, b, islice(product(*corners), 1 if built else count), 1 if built else count)
     log.stage("simulate", f"the plan on {'the first tile' if built and total > 1 else walked}: error {worst.error:.1e}")
     if built:
-        ran = _walk(partial(matmul.executed, built), matrix, b, islice(product(*corners), count), count)
+        ran = _walk(built.run, matrix, b, islice(product(*corners), count), count)
         log.stage("run", f"the PTX on {walked}: error {ran.error:.1e}")
         worst = max(worst, ran)
     _conclude(log, worst, count)
@@ -159,9 +159,8 @@ def _build(log: _Log, kernel: la.Kernel, out: Path | None, no_compile: bool) -> 
         if error.code != "compiler-missing":
             raise
         return _leave_out(log, error.report.problems[0].message)
-    found = {
-        name: len(re.findall(rf"\b{name}\b", built.ptx)) for name in ("tcgen05.cp", "tcgen05.mma.sp", "tcgen05.ld")
-    }
+    opcodes = ("cp.async.bulk", "tcgen05.cp", "tcgen05.mma.sp", "tcgen05.ld")
+    found = {name: len(re.findall(rf"\b{name}\b", built.ptx)) for name in opcodes}
     kept = log.keep(out, _PTX_FILE, built.ptx)
     log.stage("compile", f"PTX from the Mosaic GPU compiler, with {_listed(found.items())}{kept}", ptx_counts=found)
     return built
@@ -176,7 +175,7 @@ def _listed(counts: Iterable[tuple[str, int]]) -> str:
 
 
 def _walk(
-    run: Callable[[Operands, NDArray[Any]], NDArray[Any]],
+    run: Callable[[dict[str, Any]], dict[str, Any]],
     matrix: NDArray[Any],
     b: NDArray[Any],
     corners: Iterable[_Corner],
@@ -185,7 +184,7 @@ def _walk(
     worst = _Worst(0.0, 0, 0, 0)
     for top, left in _with_progress(corners, count):
         operands = matmul.operands_of(matrix[top : top + M, left : left + K])
-        errors = matmul.relative_errors(run(operands, b), operands.pruned, b)
+        errors = matmul.relative_errors(matmul.product_of(run, operands, b), operands.pruned, b)
         row, column = divmod(int(errors.argmax()), N)
         worst = max(worst, _Worst(float(errors.max()), top + row, column, left))
     return worst

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Operands(NamedTuple):
 
 
 def sparse_matmul() -> la.Kernel:
-    """`d (M, N) = a (M, K) @ b (K, N)`, with `a` 2:4-sparse and `b` stored K-major."""
+    """`d (M, N) = a (M, K) @ b (K, N)`, with `a` 2:4-sparse and `b` stored K-major. TMA loads them."""
     a = la.SmemTile((M, K // 2), "bf16", tiling=(8, 64), swizzle=128, name="a_shared")
     b = la.SmemTile((N, K), "bf16", tiling=(8, 64), swizzle=128, name="b_shared")
     meta = {memory: la.sparse.metadata_tile(memory, M, K, "bf16", name=f"meta_{memory}") for memory in ("smem", "tmem")}
@@ -33,9 +34,9 @@ def sparse_matmul() -> la.Kernel:
     registers = la.Fragment((M, N), "f32", "TCGEN05", name="registers")
     return la.Kernel(
         [
-            la.Copy(la.GmemTile(a.shape, "bf16", name="a"), a),
-            la.Copy(la.GmemTile(b.shape, "bf16", name="b"), b),
-            la.Copy(la.sparse.metadata_tile("gmem", M, K, "bf16", name="meta"), meta["smem"]),
+            la.Copy(la.GmemTile(a.shape, "bf16", name="a"), a, via="tma"),
+            la.Copy(la.GmemTile(b.shape, "bf16", name="b"), b, via="tma"),
+            la.Copy(la.sparse.metadata_tile("gmem", M, K, "bf16", name="meta"), meta["smem"], via="tma"),
             la.Copy(meta["smem"], meta["tmem"]),
             la.Mma(accumulator, a, b.T, accumulate=False, metadata=meta["tmem"]),
             la.Copy(accumulator, registers),
@@ -68,17 +69,10 @@ def operands_of(weights: NDArray[Any]) -> Operands:
     return Operands(pruned, values, meta, la.sparse.pack(la.sparse.format_metadata(meta, "bf16")))
 
 
-def simulated(kernel: la.Kernel, operands: Operands, b: NDArray[Any]) -> NDArray[Any]:
-    """The product, from running the plan."""
+def product_of(run: Callable[[dict[str, Any]], Mapping[str, Any]], operands: Operands, b: NDArray[Any]) -> NDArray[Any]:
+    """The product, from `simulate` or `Compiled.run`. It starts as NaNs, so that an element left unwritten shows."""
     meta = la.sparse.metadata_tile("gmem", M, K, "bf16").unpack(operands.formatted)
-    return np.asarray(la.simulate(kernel, {"a": operands.values, "b": b, "meta": meta})["d"])
-
-
-def executed(built: Any, operands: Operands, b: NDArray[Any]) -> NDArray[Any]:
-    """The product, from running the compiler's PTX."""
-    arrays = {"a": operands.values, "b": b, "meta": operands.formatted, "d": np.full((M, N), np.nan, np.float32)}
-    results = la.sim.run_ptx(built.ptx, [arrays[name] for name in built.params], threads=128)
-    return np.asarray(results[built.params.index("d")])
+    return np.asarray(run({"a": operands.values, "b": b, "meta": meta, "d": np.full((M, N), np.nan, np.float32)})["d"])
 
 
 def relative_errors(product: NDArray[Any], pruned: NDArray[Any], b: NDArray[Any]) -> NDArray[np.float64]:

@@ -96,11 +96,12 @@ def check_backend(
     """Has `backend` compile kernels that use every instruction, runs their PTX, and compares with NumPy.
 
     Every case runs, unless `cases` names some. If any fails, or none can run, `ConformanceError` is raised.
+    The cases of a capability that is off by default, such as `tma`, run only if it is declared or they are named.
     Operations that the backend's capabilities rule out are left out, and listed. A case is planned for `target`, or
     else for the declared target that allows most of it. By default the PTX also goes through ptxas, if installed.
     """
     subject = _backend_of(backend)
-    chosen = _cases_of(cases)
+    chosen = _cases_of(cases, subject.capabilities)
     targets = _targets_of(subject.capabilities, target)
     assembling = _has_ptxas(required=assemble is not None) if assemble is None or flag(assemble, "assemble") else False
     results = tuple(_run_case(subject, name, targets, assembling) for name in chosen)
@@ -121,9 +122,9 @@ def _backend_of(given: Any) -> Backend:
     return backend
 
 
-def _cases_of(names: Any) -> list[str]:
+def _cases_of(names: Any, capabilities: Capabilities) -> list[str]:
     if names is None:
-        return list(CASES)
+        return [name for name, case in CASES.items() if case.needs is None or getattr(capabilities, case.needs)]
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise BAD_ARGUMENT.error(f"cases must be a list of names, not {names!r}")
     return list(dict.fromkeys(choose(name, {known: known for known in CASES}, "case") for name in names))

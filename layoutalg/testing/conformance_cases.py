@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from layoutalg.algebra.layout import Digit, Layout
 from layoutalg.hardware.dtypes import DTYPES
+from layoutalg.ir.index import Variable
 from layoutalg.ir.operations import Copy, Mma, Operation, ReduceLoad
 from layoutalg.scales import scale_tile
 from layoutalg.sparse import metadata_tile
@@ -19,12 +20,14 @@ class Case(NamedTuple):
     """`parts` gives the operations, each with a name.
 
     With `disguised`, the plan's indices are rewritten. With `tests_source`, the backend's other calls are tried too.
+    `needs` is the field of `Capabilities` with which a backend asks for the case.
     """
 
     parts: Callable[[], Parts]
     scratch_bytes: int | None = None
     disguised: bool = False
     tests_source: bool = False
+    needs: str | None = None
 
 
 def _held(width: int, slots: list[Digit], lanes: list[Digit], warp: int) -> Layout:
@@ -243,6 +246,51 @@ def _cta_pair() -> Parts:
     yield "sparse_nvfp4", _scaled("e2m1", 128, 32, "ue4m3", sparse=True, pair=True)
 
 
+def _run_time_accumulate() -> Parts:
+    for name in ("replaces", "adds"):
+        a, b = _operand(128, 32, "bf16", 64), _operand(16, 32, "bf16", 64)
+        yield name, Mma(TmemTile((128, 16), "f32"), a, b.T, accumulate=Variable(name))
+
+
+def _both_ways(name: str, window: GmemTile, shared: SmemTile) -> Parts:
+    yield f"{name}_load", Copy(window, shared, via="tma")
+    yield f"{name}_store", Copy(shared, window, via="tma")
+
+
+def _tma() -> Parts:
+    for dtype, swizzle in (("u8", 32), ("bf16", 64), ("f32", 128)):
+        shared = _operand(16, 64, dtype, swizzle)
+        yield from _both_ways(f"swizzle{swizzle}", GmemTile((24, 128), dtype)[8:, 64:], shared)
+    yield from _both_ways("bulk", GmemTile((96,), "u32")[16:80], SmemTile((64,), "u32"))
+    moving = GmemTile((40, 64), "f16")[DynamicSlice("row", 8, 1, 27), DynamicSlice("column", 32, 8, 24)]
+    yield from _both_ways("moving", moving, SmemTile((8, 32), "f16"))
+    yield from _both_ways("ragged", GmemTile((13, 24), "u32").extended((16, 32))[8:], SmemTile((8, 32), "u32"))
+    yield from _both_ways(
+        "rank5", GmemTile((3, 3, 3, 3, 8), "u32")[1:, 1:, 1:, 1:, 4:], SmemTile((2, 2, 2, 2, 4), "u32")
+    )
+
+
+def _tma_reductions() -> Parts:
+    for reduce, dtype in (("add", "f32"), ("add", "bf16"), ("max", "f16"), ("min", "s32"), ("xor", "u32")):
+        shared = SmemTile((4, 16), dtype)
+        yield f"{reduce}_{dtype}", Copy(shared, GmemTile((4, 32), dtype)[:, 16:], reduce, "tma")
+        yield f"{reduce}_{dtype}_bulk", Copy(shared, GmemTile(shared.shape, dtype), reduce, "tma")
+
+
+def _tma_pair() -> Parts:
+    window, halves = GmemTile((32, 128), "f16")[:, 64:], _operand(32, 64, "f16", 128, cta_split=0)
+    yield "multicast", Copy(window, _operand(32, 64, "f16", 128), via="tma", multicast=True)
+    yield "multicast_bulk", Copy(GmemTile((128,), "u32"), SmemTile((128,), "u32"), via="tma", multicast=True)
+    yield from _both_ways("split", window, halves)
+    yield "leader", Copy(window, halves, via="tma", leader=True)
+
+
+def _tma_padded() -> Parts:
+    for dtype in ("e2m1", "e3m2"):
+        shared = SmemTile((8, 128), dtype, (8, 128), 128, padded=True)
+        yield dtype, Copy(GmemTile((8, 256), dtype, alignment=32)[:, 128:], shared, via="tma")
+
+
 # From the plainest instructions to the tensor core, which is the order in which to build a backend.
 CASES = {
     "vectors": Case(_vectors, tests_source=True),
@@ -269,4 +317,9 @@ CASES = {
     "sparse-mmas": Case(_sparse_mmas),
     "scaled-mmas": Case(_scaled_mmas),
     "cta-pair": Case(_cta_pair),
+    "run-time-accumulate": Case(_run_time_accumulate, needs="run_time_accumulate"),
+    "tma": Case(_tma, tests_source=True, needs="tma"),
+    "tma-reductions": Case(_tma_reductions, needs="tma"),
+    "tma-pair": Case(_tma_pair, needs="tma"),
+    "tma-padded": Case(_tma_padded, needs="all_tensor_maps"),
 }

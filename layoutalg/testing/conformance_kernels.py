@@ -13,7 +13,7 @@ from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype, to_raw
 from layoutalg.ir.index import THREAD, Binary, Index, Lookup, evaluate
 from layoutalg.ir.instructions import Address, Instruction
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Kernel, Operation
+from layoutalg.ir.operations import Kernel, Operation, flags_of
 from layoutalg.ir.plan import Plan
 from layoutalg.planning import plan
 from layoutalg.testing.conformance_cases import Case
@@ -28,7 +28,7 @@ _INDEX_FIELDS = ("offset", "selector", "condition", "from_bit", "to_bit", "lane"
 
 
 class Data(NamedTuple):
-    """Each global tile's bytes, as [device, byte], and each dynamic slice's start."""
+    """Each global tile's bytes, as [device, byte], and each run-time value."""
 
     buffers: dict[str, Array]
     starts: dict[str, int]
@@ -103,11 +103,19 @@ def data_for(operations: Sequence[Operation], seed: int) -> Data:
                 numbers = reference.numbers_for(op, role, random)
                 copy[:] = tiles[name].pack(numbers.astype(numpy_dtype(operand.storage.element)))
     spans = [span for op in operations for tile in op.tiles.values() for span in tile.spans]
-    return Data(buffers, {span.dynamic.name: span.dynamic.max_start for span in spans if span.dynamic})
+    starts = {span.dynamic.name: span.dynamic.max_start for span in spans if span.dynamic}
+    return Data(buffers, starts | {name: number % 2 for number, name in enumerate(flags_of(operations))})
 
 
 def _view(array: Array, tile: Tile) -> Array:
     return array[tuple(slice(*ends) for ends in tile.box)].transpose([span.axis for span in tile.spans])
+
+
+def _with_zeros(inside: Array, shape: tuple[int, ...]) -> Array:
+    """A window that overhangs its tile is zero past the edge."""
+    window = np.zeros(shape, inside.dtype)
+    window[tuple(map(slice, inside.shape))] = inside
+    return window
 
 
 def expected_on(device: int, kernel: Kernel, data: Data) -> dict[str, Array]:
@@ -121,9 +129,12 @@ def expected_on(device: int, kernel: Kernel, data: Data) -> dict[str, Array]:
             arrays[name] = from_raw(np.full(tile.shape, tile.storage.value or 0, raw_dtype(element)), element)
     for moving in kernel.ops:
         op = moving.map_tiles(lambda tile: pinned(tile, data.starts))
+        for name in op.flags:
+            op = op.replace(accumulate=bool(data.starts[name]))
         views = {role: _view(arrays[name_of(tile)], tile) for role, tile in op.tiles.items()}
-        for role, result in reference.results(op, views).items():
-            views[role][...] = result.astype(views[role].dtype)
+        operands = {role: _with_zeros(view, op.tiles[role].shape) for role, view in views.items()}
+        for role, result in reference.results(op, operands).items():
+            views[role][...] = result[tuple(map(slice, views[role].shape))].astype(views[role].dtype)
     return arrays
 
 

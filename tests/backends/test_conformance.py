@@ -24,7 +24,11 @@ PlainPtxBackend = runpy.run_path(str(EXAMPLE))["PlainPtxBackend"]
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("backend", ["mosaic", "cuda"])
 def test_both_backends_conform(backend, case):
-    (result,) = check_backend(backend, cases=[case], assemble=backend == "mosaic" and effort(False, True)).cases
+    if (backend, case) == ("mosaic", "tma-padded"):  # JAX's runtime cannot encode these maps
+        assert check_backend(backend, cases=["constants", case], assemble=False).skipped == (case,)
+        return
+    assemble = backend == "mosaic" and effort(case.startswith("tma"), True)
+    (result,) = check_backend(backend, cases=[case], assemble=assemble).cases
     assert (result.status, result.details) == ("passed", ())
 
 

@@ -69,3 +69,25 @@ def test_tensor_memory(layout):
         pytest.skip("this GPU has no tensor memory")
     writer, reader = (la.Fragment(SHAPE, "f32", one) for one in (layout, "TCGEN05"))
     assert_array_equal(*through(writer, la.TmemTile(SHAPE, "f32"), reader))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("swizzle", [16, 32, 64, 128])
+@pytest.mark.parametrize("routes", [("tma", None), (None, "tma")], ids=["load", "store"])
+def test_tma_agrees_with_ordinary_accesses(dtype, swizzle, routes):
+    a = numbers(SHAPE, dtype)
+    source, out = (la.GmemTile(SHAPE, dtype, name=name) for name in ("source", "out"))
+    shared = la.SmemTile(SHAPE, dtype, (8, swizzle // a.itemsize), swizzle, name="shared")
+    kernel = la.Kernel([la.Copy(source, shared, via=routes[0]), la.Copy(shared, out, via=routes[1])])
+    assert_array_equal(on_device(kernel, {"source": a})["out"], a)
+
+
+@pytest.mark.parametrize("row", [0, 24, 48])
+def test_tma_adds_a_window_that_moves_over_a_ragged_edge(row):
+    a, b = numbers((60, 64), np.float16), numbers((60, 64), np.float16, seed=1)
+    rows, shared = la.DynamicSlice("row", 16, 8, 48), la.SmemTile((16, 64), "f16", (8, 64), 128, name="shared")
+    source, total = (la.GmemTile(a.shape, "f16", name=name).extended((64, 64))[rows] for name in ("a", "b"))
+    kernel = la.Kernel([la.Copy(source, shared, via="tma"), la.Copy(shared, total, "add", "tma")])
+    found, wanted = on_device(kernel, {"a": a, "b": b, "row": np.int32(row)})["b"], b.copy()
+    wanted[row : row + 16] += a[row : row + 16]
+    assert_array_equal(found, wanted)

@@ -116,17 +116,12 @@ def _launch_context() -> Any:
     raise RuntimeError("no Mosaic GPU kernel is being traced")
 
 
-def tensor_map(key: Hashable, encode: Callable[[Value], None], *, prefetch: bool) -> Value:
+def tensor_map(key: Hashable, encode: Callable[[Value], None]) -> Value:
     """A pointer to a tensor map among the kernel's own. For each new `key`, `encode` emits the host's code."""
     context = _launch_context()
     if key not in context.tma_descriptors:
-        can_prefetch = "prefetch" in inspect.signature(context._alloc_scratch).parameters
-        context.tma_descriptors[key] = context._alloc_scratch(
-            launch_context.TMA_DESCRIPTOR_BYTES,
-            launch_context.TMA_DESCRIPTOR_ALIGNMENT,
-            encode,
-            **({"prefetch": prefetch} if can_prefetch else {}),
-        )
+        size, alignment = launch_context.TMA_DESCRIPTOR_BYTES, launch_context.TMA_DESCRIPTOR_ALIGNMENT
+        context.tma_descriptors[key] = context._alloc_scratch(size, alignment, encode)
     return context.tma_descriptors[key]
 
 

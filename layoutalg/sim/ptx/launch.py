@@ -27,6 +27,7 @@ from layoutalg.sim.ptx.geometry import Geometry
 from layoutalg.sim.ptx.grid import Grid
 from layoutalg.sim.ptx.instructions import decode
 from layoutalg.sim.ptx.map_arguments import TensorMapArgument, encode_tensor_map
+from layoutalg.sim.ptx.map_notes import noted_maps
 from layoutalg.sim.ptx.profile import AccessTable, Counts, LineAccesses, Profile
 from layoutalg.sim.ptx.spaces import AddressMap, GlobalMemory, Spaces, filled
 from layoutalg.sim.ptx.syntax import Entry, Variable, parse
@@ -230,6 +231,8 @@ def run_ptx(
     gpu = Gpu(strict=strict, ignore=ignore, schedule=schedule, core_count=core_count, max_steps=limit, profile=False)
     # The launch refuses anything but a list or a tuple.
     arguments, pointers = _allocated(gpu, arrays) if isinstance(arrays, list | tuple) else (arrays, {})
+    if pointers and isinstance(ptx, str) and not any(isinstance(argument, bytes) for argument in arguments):
+        arguments += filter(None, [noted_maps(ptx, pointers)])  # a backend's tensor maps, unless they were given
     report = gpu.launch(ptx, arguments, threads, grid=grid, cluster=cluster, kernel=kernel, shared_bytes=shared_bytes)
     if not report.ok:
         raise LayoutError(report)
