@@ -25,7 +25,7 @@ from benchmarks.measure import Row, race, report
 
 SIDE = 4096
 ROUNDS = 3
-_TENSOR, _TENSORS = (2048, 2048), 8
+_TENSOR, _TENSORS = (2048, 2048), 3
 # Linux starts this peak afresh at exec. `ru_maxrss` would include the parent's.
 _PEAK = """import sys
 from layoutalg.cli import main
