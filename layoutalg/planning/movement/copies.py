@@ -50,11 +50,24 @@ def expand_copy(code: Code, op: Copy, registers: Registers, cta_group: int) -> N
 def write_fragment(code: Code, dst: Tile, registers: Registers, fetch: Fetch) -> None:
     """Binds `dst` to new registers. The positions outside the view keep what they held."""
     atoms = views.fragment_atoms(code, dst)
-    fetched = fetch(code, atoms)
+    distinct, original = _distinct_positions(atoms)
+    fetched = fetch(code, atoms[:, distinct])[:, original]
     if atoms.min() < 0:
         kept = code.places(registers[name_of(dst)])[: atoms.shape[1]] if name_of(dst) in registers else NOTHING
         fetched = np.where(np.tile(atoms >= 0, (len(fetched) // code.threads, 1)), fetched, kept)
     registers[name_of(dst)] = tuple(arrange(code, fetched))
+
+
+def _distinct_positions(atoms: Ints) -> tuple[Ints | slice, Ints | slice]:
+    """The positions that do not repeat an earlier one in every thread; and for each position, which of those it is."""
+    in_one_thread = atoms[0][atoms[0] >= 0].tolist()
+    if len(set(in_one_thread)) == len(in_one_thread):
+        return slice(None), slice(None)
+    first: dict[bytes | int, int] = {}
+    # An empty position stays, since it keeps the others in their places within words.
+    repeated = [first.setdefault(column.tobytes() if column.max() >= 0 else at, at) for at, column in enumerate(atoms.T)]
+    distinct, original = np.unique(repeated, return_inverse=True)
+    return distinct, original
 
 
 class _RegisterCopy:
