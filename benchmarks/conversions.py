@@ -200,27 +200,28 @@ def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
             for case, found in theirs.items()
             if not no_worse(ours[case], found)
         ]
-    yield from ("", f"Cases with more moves, more instructions or new spills: {len(worse)}", *worse)
+    yield from ("", f"Cases with more moves, more instructions or new spills: {len(worse)}", *worse, "")
+    yield from warps_report()
 
 
-def warps_report(count: int = 100) -> Iterator[str]:
+def warps_report(count: int = 30) -> Iterator[str]:
     """Random pairs of Gluon's own layouts. Each instruction of a plan is one of PTX, so the plan is what is counted."""
-    yield from ("| Warps | Conversions | Gluon's moves | Ours | With more than Gluon's |", "|---|---|---|---|---|")
-    worse = []
+    yield "| Warps | Conversions | Gluon's moves | Ours | With more moves | With more moves, and more instructions |"
+    yield "|---|---|---|---|---|---|"
     for warps in (1, 2, 8, 16):
-        rng, moves = random.Random(warps), []
-        for _ in range(count):
-            source, destination, shape, bits = triton_layouts.conversion(rng, warps)
-            compiled = _gluon_conversion(source, destination, shape, bits, warps)
-            copy = la.Copy(*(la.Fragment(shape, f"u{bits}", layout) for layout in (source, destination)))
-            counts = la.plan(copy, scratch_bytes=compiled.metadata.shared).counts()
-            ours = sum(number for opcode, number in counts.items() if re.match(_MOVES, opcode))
-            moves.append((_count(compiled.asm["ptx"], _MOVES), ours))
-            if ours > moves[-1][0]:
-                worse.append(f"{copy!r}, {compiled.metadata.shared} bytes: {counts}; Gluon: {moves[-1][0]}")
-        totals = *map(sum, zip(*moves, strict=True)), sum(ours > theirs for theirs, ours in moves)
-        yield f"| {warps} | {count} | {' | '.join(map(str, totals))} |"
-    yield from worse
+        rng = random.Random(warps)
+        results = [_beside_gluon(*triton_layouts.conversion(rng, warps), warps) for _ in range(count)]
+        yield f"| {warps} | {count} | {' | '.join(str(sum(column)) for column in zip(*results, strict=True))} |"
+
+
+def _beside_gluon(source: Any, destination: Any, shape: tuple[int, ...], bits: int, warps: int) -> tuple[int, ...]:
+    compiled = _gluon_conversion(source, destination, shape, bits, warps)
+    copy = la.Copy(*(la.Fragment(shape, f"u{bits}", layout) for layout in (source, destination)))
+    planned = la.plan(copy, scratch_bytes=compiled.metadata.shared)
+    ours = "\n".join(instruction.opcode for instruction in planned.instructions)
+    moves, permutes = ([_count(text, kind) for text in (compiled.asm["ptx"], ours)] for kind in (_MOVES, "prmt|selp"))
+    more_moves = moves[1] > moves[0]
+    return *moves, more_moves, more_moves and moves[1] + permutes[1] > moves[0] + permutes[0]
 
 
 def rows() -> list[Row]:
@@ -240,7 +241,4 @@ def rows() -> list[Row]:
 
 
 if __name__ == "__main__":
-    if "--warps" in sys.argv:
-        print("\n".join(warps_report()))
-    else:
-        print("\n".join(quality_report()) if "--quality" in sys.argv else report(rows()))
+    print("\n".join(quality_report()) if "--quality" in sys.argv else report(rows()))

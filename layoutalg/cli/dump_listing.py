@@ -18,11 +18,11 @@ from layoutalg.interop.terms import Term, end_of
 
 def listing_of(text: str, target: str) -> dict[str, Any] | None:
     """None if `text` stands for one thing to draw. A part that cannot be read gets a `problem`."""
-    if not has_operations(text) and not re.search(r"(?m)^\s*#\w+\s*=", text):
+    if not has_operations(text) and not re.search(r"(?m)^[^\S\n]*#\w+\s*=", text):
         return None
     dump = Pasted(text)
     last = dump.rest.strip().rpartition("\n")[2].strip()
-    only_definitions = not re.search(r"(?m)^\s*(?!#loc)\S", dump.rest) and len(dump.outermost(is_layout)) > 1
+    only_definitions = not re.search(r"(?m)^[^\S\n]*(?!#loc)\S", dump.rest) and len(dump.outermost(is_layout)) > 1
     if re.fullmatch(r"#\w+", last) or not (has_operations(text) or only_definitions):
         return None
     sources = {name: dump.definitions[name] for name in dump.layouts(is_layout)}

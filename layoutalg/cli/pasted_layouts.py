@@ -54,7 +54,7 @@ def lifted(text: str) -> tuple[str, dict[str, Any]]:
     script = "".join([*python, text[at:]])
     if pasted.definitions:
         script = re.sub(r"(?m)^[^\S\n]*// .*", "", script)  # MLIR's comments
-        if not re.search(r"(?m)^\s*[^#\s]", script):
+        if not re.search(r"(?m)^[^\S\n]*[^#\s]", script):
             return "_pasted", {"_pasted": _as_value(pasted.subject(is_layout))}
     return script, variables
 

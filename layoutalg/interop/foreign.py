@@ -19,9 +19,10 @@ from layoutalg.interop.mosaic import from_jax
 from layoutalg.interop.mosaic_text import Transforms, value_of
 from layoutalg.interop.pasted import ATTRIBUTE, TYPE, Pasted
 from layoutalg.interop.terms import Shaped, Term, term_of
-from layoutalg.tiles import Fragment, RegisterLayout, SmemTile, Tile, TmemTile
+from layoutalg.tiles import Fragment, RegisterLayout, SmemTile, Tile, Tiled, TmemTile
 from layoutalg.tiles.tile import shapes_of
 from layoutalg.tiles.tiling import Tiling
+from layoutalg.tiles.tmem_tiled import in_tmem
 
 MEMORY_NAMES = {"registers": "registers", "shared": "shared memory", "tmem": "tensor memory", "global": "global memory"}
 _MLIR_DTYPES = {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2", "f8E8M0FNU": "e8m0", "f4E2M1FN": "e2m1", "ptr": "u64", "i1": "u8"}
@@ -125,6 +126,8 @@ def for_tile(given: Any, memory: str, shape: Shape, cta_split: int | None, eleme
         raise BAD_ARGUMENT.error(f"{found!r} is only a part of a layout")
     if memory != "tmem":
         _require_memory(repr(found), "registers", memory)
+    elif isinstance(found, Tiled) and isinstance(given, str):  # MLIR has one attribute for both memories
+        found = in_tmem(found)
     return found, found
 
 

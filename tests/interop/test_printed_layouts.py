@@ -118,6 +118,8 @@ def test_jaxs_prints_are_its_objects():
     with context:
         for layout in own:
             assert la.from_jax(str(layouts.to_layout_attr(layout))) == la.from_jax(layout)
+        printed = str(layouts.to_layout_attr(tcgen05.scales_layout()))
+    assert la.TmemTile((256, 8), "ue8m0", layout=printed).layout == la.tmem_layout("SCALES", (256, 8), "ue8m0")
     transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
     assert la.SmemTile((16, 128), "f16", layout=transforms).layout == la.SmemTile((16, 128), "f16", (8, 64), 128).layout
 
@@ -140,3 +142,28 @@ def test_warp_counts_that_cannot_run_are_refused_by_name():
     assert "All 256 threads" in la.get_backend("cuda").source(load)
     with pytest.raises(la.LayoutError, match="on 8 warps"):
         la.to_jax(eight)
+
+
+def linear(register, lane, warp):
+    bases = (f"{[[basis] for basis in axis]}" for axis in (register, lane, warp))
+    return "#ttg.linear<{{register = {}, lane = {}, warp = {}, block = []}}>".format(*bases)
+
+
+def test_an_element_in_several_slots_is_shuffled_once():
+    source, destination = (
+        la.Fragment((64,), "u32", layout)
+        for layout in (linear([32], [1, 2, 4, 8, 16], []), linear([0, 32, 0], [2, 1, 4, 8, 16], []))
+    )
+    assert la.plan(la.Copy(source, destination), scratch_bytes=0).counts() == {"shfl": 2}
+    assert_copies(la.Copy(source, destination), scratch_bytes=0)
+
+
+def test_lanes_that_repeat_others_still_store_matrices():
+    source, destination = (
+        la.Fragment((8192,), "u32", linear(*bases))
+        for bases in (
+            ([1, 2, 4096, 4, 128, 2048], [8, 64, 1024, 0, 32], [16, 256, 512]),
+            ([512, 2048, 8, 64, 256, 16, 4096], [1024, 4, 0, 1, 0], [2, 128, 32]),
+        )
+    )
+    assert la.plan(la.Copy(source, destination), scratch_bytes=8192).counts()["stmatrix"] == 16

@@ -88,7 +88,7 @@ def load(code: Code, memory: AddressTable, atoms: Ints) -> Ints:
 
 
 def store(code: Code, memory: AddressTable, held: Held, reduction: Reduction | None = None) -> None:
-    """Stores every atom of `held`, which must hold each only once."""
+    """Stores every atom of `held`, which holds each only once, or else only in one position of one warp."""
     table = memory.table(held.atoms)
     rows = max(len(table), len(held.where))  # either may differ between the CTAs of a pair
     table, where = (part if len(part) == rows else np.tile(part, (2, 1)) for part in (table, held.where))

@@ -65,7 +65,9 @@ def _distinct_positions(atoms: Ints) -> tuple[Ints | slice, Ints | slice]:
         return slice(None), slice(None)
     first: dict[bytes | int, int] = {}
     # An empty position stays, since it keeps the others in their places within words.
-    repeated = [first.setdefault(column.tobytes() if column.max() >= 0 else at, at) for at, column in enumerate(atoms.T)]
+    repeated = [
+        first.setdefault(column.tobytes() if column.max() >= 0 else at, at) for at, column in enumerate(atoms.T)
+    ]
     distinct, original = np.unique(repeated, return_inverse=True)
     return distinct, original
 

@@ -19,7 +19,7 @@ import numpy as np
 from layoutalg.algebra.digits import ceil_div
 from layoutalg.algebra.xor import floor_log2
 from layoutalg.hardware import costs
-from layoutalg.hardware.memory import BANK_BYTES, BANKS, VECTOR_BYTES, round_up
+from layoutalg.hardware.memory import BANK_BYTES, BANKS, LANES, VECTOR_BYTES, round_up
 from layoutalg.ir.instructions import Barrier
 from layoutalg.ir.program import SCRATCH
 from layoutalg.planning.movement import access, irregular_layouts
@@ -73,6 +73,7 @@ def _example(shape: tuple[int, ...], atoms: Ints, among: Bools) -> str:
 def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
     """Tries scratch layouts until one has no bank conflict, and otherwise keeps the one with the fewest."""
     writer = Held(first_holders(only(held.atoms, atoms)), held.where)
+    writers = [writer, *_with_repeating_lanes(code, held, writer)]
     if code.scratch_bytes:  # an earlier exchange may still be reading it
         code.add(Barrier())
     # Registers that spill cost far more than bank conflicts, so a long search for a better layout is not worth it.
@@ -80,10 +81,26 @@ def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints)
     attempts = []
     for memory, block in layouts(code, shape, writer.atoms, atoms):
         trial, scratch = code.trial(), memory._replace(buffer=SCRATCH, conflict_cost=_PROHIBITIVE)
-        attempts.append((trial, _in_rounds(trial, scratch, block, writer, atoms)))
+        routes = [("", partial(_in_rounds, memory=scratch, block=block, writer=one, reader=atoms)) for one in writers]
+        attempts.append((trial, trial.cheapest(routes, arranging_cost)))
         if not trial.bank_conflicts or spills:
             break
     return code.adopt(*min(attempts, key=lambda attempt: attempt[0].bank_conflicts))
+
+
+def _with_repeating_lanes(code: Code, held: Held, writer: Held) -> Iterator[Held]:
+    """`writer`, if it leaves out lanes that repeat others of their warp, with those storing the same bits too.
+
+    That lets it use `stmatrix`, which takes whole warps.
+    """
+    if code.atom_bits >= 8 and writer.atoms.min() < 0:
+        by_warp = code.warps, LANES, -1
+        own, first = held.atoms.reshape(by_warp), writer.atoms.reshape(by_warp)
+        first_holder_is_here = np.zeros(own.shape, bool)
+        for lane in range(LANES):
+            first_holder_is_here |= own == first[:, lane, None]
+        if (first_holder_is_here & (own != first)).any():
+            yield Held(np.where(first_holder_is_here, own, NOTHING).reshape(held.atoms.shape), held.where)
 
 
 def layouts(code: Code, shape: tuple[int, ...], writer: Ints, reader: Ints) -> Iterator[ScratchLayout]:
