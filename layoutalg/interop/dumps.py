@@ -19,7 +19,7 @@ _OTHER_MOVES = ("convert_layout", "tmem_load", "tmem_store", "tmem_alloc")
 _MOVE = re.compile(rf"\b(?:ttg|ttng|triton_gpu)\.({'|'.join(SHARED_MOVES + _OTHER_MOVES)})\"?\s*\(?\s*%")
 _TYPE = re.compile(rf"{TYPE}|(?<=-> )(?=<\d+x)")
 _STATEMENT = re.compile(
-    r"(?m)^[^\S\n]*(?:module (?:attributes|@|\{)|%[\w:#]+(?:, %[\w:#]+)* = \"?\w+\.\w+|(?:tt|ttg|ttng|triton_gpu)\.\w+ )"
+    r"(?m)^[^\S\n]*(?:module (?:attributes|@|\{)|%[\w:#]+(?:, %[\w:#]+)* = \"?\w+\.\w+|(?:tt|ttn?g|triton_gpu)\.\w+ )"
 )
 
 

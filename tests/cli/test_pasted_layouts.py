@@ -41,7 +41,7 @@ def test_a_dump_is_listed_with_its_bank_conflicts():
 
 def test_one_layout_of_a_dump_is_drawn():
     assert run("show", "-", "#blocked", stdin=DUMP).output == run("show", ROWS).output
-    assert "#mma1 is not defined" in run("show", "-", "#mma1", stdin=DUMP, status=None).output
+    assert "#mma1 is not defined" in run("show", "-", "#mma1", stdin=DUMP, status=2).output
     assert "listed and not drawn" in run("show", "--shape", "8x8", stdin=DUMP, status=2).output
 
 
@@ -88,4 +88,4 @@ def test_an_operation_may_hold_prints():
     ],
 )
 def test_what_is_missing_is_named(text, words):
-    assert words in run("check", stdin=text, status=None).output
+    assert words in run("check", stdin=text, status=2).output

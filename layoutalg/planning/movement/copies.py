@@ -65,9 +65,8 @@ def _distinct_positions(atoms: Ints) -> tuple[Ints | slice, Ints | slice]:
         return slice(None), slice(None)
     first: dict[bytes | int, int] = {}
     # An empty position stays, since it keeps the others in their places within words.
-    repeated = [
-        first.setdefault(column.tobytes() if column.max() >= 0 else at, at) for at, column in enumerate(atoms.T)
-    ]
+    keys = [column.tobytes() if column.max() >= 0 else at for at, column in enumerate(atoms.T)]
+    repeated = [first.setdefault(key, at) for at, key in enumerate(keys)]
     distinct, original = np.unique(repeated, return_inverse=True)
     return distinct, original
 
