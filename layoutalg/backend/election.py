@@ -15,7 +15,8 @@ from layoutalg.ir import instructions as ops
 from layoutalg.ir.index import CTA, THREAD, Binary, Index, issuer, translate
 
 _SINGLE_THREAD = (
-    *(ops.TmemMma, ops.TmemCopy, ops.Commit, ops.MbarrierInit, ops.MbarrierExpect),
+    *(ops.TmemMma, ops.TmemCopy, ops.Commit, ops.MbarrierInit, ops.MbarrierExpect, ops.MbarrierWait),
+    *(ops.ProxyFence, ops.TmemFence),
     *(ops.TensorLoad, ops.TensorStore, ops.BulkLoad, ops.BulkStore, ops.BulkCommit, ops.BulkWait),
 )
 

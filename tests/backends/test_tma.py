@@ -7,6 +7,7 @@ import jax
 import jax.experimental.mosaic.gpu as mgpu
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu
 from numpy.testing import assert_array_equal
@@ -226,3 +227,28 @@ def test_the_host_code_gives_the_driver_the_plans_map(tmp_path):
     wanted = plan.program.tensor_maps[0].map
     assert address == 4096 + wanted.address
     assert printed == [n for row in zip(wanted.dims, (0, *wanted.strides), wanted.box, strict=True) for n in (*row, 1)]
+
+
+@pytest.mark.parametrize("semantics", [mgpu.LoweringSemantics.Warpgroup, mgpu.LoweringSemantics.Lane], ids=str)
+def test_a_map_of_a_pallas_kernels_argument_joins_its_own(semantics):
+    x = numbers((16, 64), np.float16)
+
+    def body(source, out, shared, barrier):
+        plgpu.copy_gmem_to_smem(source, shared, barrier)
+        plgpu.barrier_wait(barrier)
+
+        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))
+        def store(ctx, shared, out):
+            lam.copy(shared, lam.view(out)[:, 64:], via="tma")
+            lam.copy(shared, lam.view(out)[:, :64], via="tma")
+            ctx.await_async_copy(0)
+
+        store(shared, out)
+
+    scratch, options = (
+        [plgpu.SMEM(x.shape, x.dtype), plgpu.Barrier()],
+        plgpu.CompilerParams(lowering_semantics=semantics),
+    )
+    with lam.simulated():
+        kernel = plgpu.kernel(body, out_type=shape((16, 128), x.dtype), scratch_types=scratch, compiler_params=options)
+        assert_array_equal(kernel(x), np.hstack([x, x]))
