@@ -21,7 +21,8 @@ ROW_A_THREAD = tcgen05.TMEM_NATIVE_LAYOUT
 
 
 def attention(ctx, q_ref, k_ref, v_ref, out_ref, scratch):
-    *shared, barrier, update, scores, weights = scratch
+    # Each MMA has its own barrier: with one for both, a slow warp could fall two phases behind and hang.
+    *shared, scored, updated, update, scores, weights = scratch
     q, k, v = (lam.view(ref, swizzle=128) for ref in shared)
     for source, staged in ((q_ref, q), (k_ref, k), (v_ref, v)):
         lam.copy(source, staged)
@@ -43,8 +44,8 @@ def attention(ctx, q_ref, k_ref, v_ref, out_ref, scratch):
         old_max, total, out = carry
         keys = mgpu.ds(arith.muli(step, mgpu.c(STEP, index)), STEP)
 
-        lam.mma(scores, q, k[keys].T, accumulate=False, barrier=barrier)
-        barrier.wait(orders_tensor_core=True)
+        lam.mma(scores, q, k[keys].T, accumulate=False, barrier=scored)
+        scored.wait(orders_tensor_core=True)
         s = lam.load(scores, ROW_A_THREAD) * HEAD**-0.5
 
         new_max = old_max.max(s.reduce("max", 1))
@@ -53,8 +54,8 @@ def attention(ctx, q_ref, k_ref, v_ref, out_ref, scratch):
         lam.store(p.astype(ir.BF16Type.get()), weights)
         tcgen05.wait_load_tmem()
         tcgen05.commit_tmem()
-        lam.mma(update, weights, v[keys], accumulate=False, barrier=barrier)
-        barrier.wait(orders_tensor_core=True)
+        lam.mma(update, weights, v[keys], accumulate=False, barrier=updated)
+        updated.wait(orders_tensor_core=True)
         out = out * spread(decay, HEAD) + lam.load(update, ROW_A_THREAD)
         return new_max, total * decay + p.reduce("add", 1), out
 
@@ -75,6 +76,7 @@ def main():
     out = np.zeros((QUERIES, HEAD), np.float32)
     scratch = [
         *(jax.ShapeDtypeStruct(mgpu.tile_shape(array.shape, (8, 64)), bfloat16) for array in inputs),
+        mgpu.Barrier(1),
         mgpu.Barrier(1),
         mgpu.TMEM((QUERIES, HEAD), np.float32),
         mgpu.TMEM((QUERIES, STEP), np.float32),
