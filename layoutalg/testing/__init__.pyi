@@ -26,3 +26,4 @@ from .register_strategies import (
 )
 from .sparse_strategies import sparse_matrices as sparse_matrices
 from .tile_strategies import tiles as tiles
+from .tma_strategies import tma_copies as tma_copies
