@@ -1,4 +1,4 @@
-"""Building an MMA's tiles and checking it, beside JAX tracing the same MMA into a bare module.
+"""Building the tiles of an MMA or a TMA copy and checking it, beside JAX tracing the same.
 
 Run as `python -m benchmarks.check`.
 """
@@ -49,11 +49,30 @@ def verdict(config: Config) -> bool:
     return la.check(ours(config)).ok
 
 
+def tma_verdict(case: tuple[int, int, int, int, int]) -> bool:
+    """An operand's tile, at run-time starts in a square matrix."""
+    side, height, width, swizzle, step = case
+    row = la.DynamicSlice("row", height, height, side - height)
+    column = la.DynamicSlice("column", width, step, side - width)
+    tile = la.SmemTile((height, width), "f16", (8, swizzle // 2), swizzle)
+    return la.check(la.Copy(la.GmemTile((side, side), "f16")[row, column], tile, via="tma")).ok
+
+
+def tma_rows() -> Iterator[Row]:
+    tiles = list(itertools.product(range(16, 257, 16), (64, 128, 192, 256), (32, 64, 128), (8, 16, 32, 64)))
+    mmas = sweep(len(tiles))
+    for side in (1 << 10, 1 << 19):
+        cases = [((side, *tile), mma) for tile, mma in zip(tiles, mmas, strict=True)]
+        seconds = race(tma_verdict, verdict, cases, operator.eq)
+        yield Row(f"build the tiles and `check` a TMA copy from a matrix of side {side:,}", "our MMA", *seconds, 1)
+
+
 def rows() -> Iterator[Row]:
     cases = [(config, config) for config in sweep(SWEEP)]
     with tracer() as accepts:
         seconds = race(verdict, accepts, cases, operator.eq)
     yield Row(f"build the tiles and `check` an MMA, over {len(cases):,} configurations", "JAX's tracer", *seconds, 5)
+    yield from tma_rows()
 
 
 if __name__ == "__main__":

@@ -50,7 +50,9 @@ def configurations(count, seed=0):
         store = rng.random() < 0.4
         reduce = rng.choice(("add", "min", "xor")) if store and rng.random() < 0.25 else None
         if prod(sizes) * BITS[dtype] // 8 <= _MOST_BYTES:
-            found[Config(dtype, tuple(shape), tuple(starts), tuple(sizes), tiling, swizzle, order, store, reduce)] = None
+            found[Config(dtype, tuple(shape), tuple(starts), tuple(sizes), tiling, swizzle, order, store, reduce)] = (
+                None
+            )
     return list(found)
 
 
@@ -101,7 +103,7 @@ def tracer():
 
         outside, inside = (jax.ShapeDtypeStruct(shape, types[config.dtype]) for shape in (config.shape, held))
         launch = (1, 1, 1), (1, 1, 1), (128, 1, 1)
-        scratch, lane = (inside, mgpu.TMABarrier()), core.LoweringSemantics.Lane
+        scratch, lane = (inside, mgpu.Barrier(1)), core.LoweringSemantics.Lane
         try:
             module = core._lower_as_gpu_kernel(body, *launch, (outside,), (), (), scratch, lane, "tma", "tma")[0]
         except (ValueError, NotImplementedError, AssertionError):

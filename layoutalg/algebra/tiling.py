@@ -144,6 +144,7 @@ def common_boxes(sources: Sequence[AxisSlice], targets: Sequence[AxisSlice]) -> 
     ]
 
 
+@lru_cache(maxsize=512)
 def _axis_boxes(source: AxisSlice, target: AxisSlice) -> list[Box]:
     """Cuts one axis, at the furthest-reaching carries first, until each piece is a box. One element always is."""
     boxes, pending = [], [(0, source.size)]

@@ -90,7 +90,11 @@ def typed(kind: Any, value: Any, where: str) -> Any:
         kind = _alternative(_with_subclasses(kind), fields)
     check_keys(kind, fields, where)
     prefix = f"{where}." if where else ""
-    return kind(**{name: typed(_hints(kind)[name], entry, prefix + name) for name, entry in fields.items()})
+    arguments = {name: typed(_hints(kind)[name], entry, prefix + name) for name, entry in fields.items()}
+    try:
+        return kind(**arguments)
+    except LayoutError as error:  # a record that checks its own arguments
+        raise PLAN_FORMAT.error(f"{where}: {error.report.problems[0].message}") from None
 
 
 def one_of(options: tuple[Any, ...], value: Any, where: str) -> Any:

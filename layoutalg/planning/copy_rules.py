@@ -87,6 +87,8 @@ def _global_excess(tile: GmemTile) -> str:
 
 
 def _within_edges(tile: GmemTile) -> GmemTile:
+    if not overhangs(tile):
+        return tile
     return tile[tuple(slice(max(min(s.size, tile.storage.shape[s.axis] - s.start), 1)) for s in tile.spans)]
 
 

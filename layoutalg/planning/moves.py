@@ -55,6 +55,8 @@ def moves_of(tile: Tile, span: Span) -> Moves | None:
     """In the layout's values, before any swizzle. None unless all elements move alike, in a short enough cycle."""
     assert span.dynamic
     digits, step = merge(tile.storage.layout.digits[span.axis]), span.dynamic.multiple_of
+    if len(digits) == 1 and span.dynamic.max_start:  # a plain stride, as most are
+        return Moves((0,), digits[0][1] * step, _count(span))
     length = cycle_length(tile, span)
     if length > MAX_STARTS:
         return None

@@ -19,7 +19,6 @@ from layoutalg.hardware.targets import Target, targets_with
 from layoutalg.ir.alignments import buffer_alignments
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Operation
-from layoutalg.planning import dynamic
 from layoutalg.planning.allocation import Allocation, allocate, owned_columns
 from layoutalg.planning.lowerings.dispatch import lowering_of
 from layoutalg.tiles import GmemTile, SmemTile, TmemTile
@@ -115,13 +114,14 @@ def _place_tmem(ops: Sequence[Operation], target: Target, problems: list[Problem
 
 
 def surely_fits(op: Operation, target: Target) -> bool:
-    """Whether the operands are distinct, fixed, unpinned and so small that naming and placing them cannot fail."""
+    """Whether operands and starts are distinct, unpinned and so small that naming and placing them cannot fail."""
     tiles = op.tiles.values()
     columns = [tile.columns + TMEM_COLUMN_ALIGNMENT for tile in tiles if isinstance(tile, TmemTile)]
     sizes = [tile.nbytes + SHARED_ALIGNMENT for tile in tiles if isinstance(tile, SmemTile)]
     unpinned = {tile.storage.name or id(tile.storage) for tile in tiles if tile.storage.byte_offset is None}
-    has_room = target.tcgen05 and sum(columns) <= TMEM_COLUMNS and sum(sizes) <= target.shared_bytes
-    return has_room and len(unpinned) == len(tiles) and not dynamic.variables([op]) and not op.flags
+    has_room = (target.tcgen05 or not columns) and sum(columns) <= TMEM_COLUMNS and sum(sizes) <= target.shared_bytes
+    starts = [span.dynamic.name for tile in tiles for span in tile.spans if span.dynamic]
+    return has_room and len(unpinned.union(starts)) == len(tiles) + len(starts) and not op.flags
 
 
 def tile_buffers(ops: Sequence[Operation], places: Places) -> Iterator[ir.Buffer]:

@@ -55,7 +55,9 @@ def _windows(draw: st.DrawFn, shape: tuple[int, ...], dtype: str, grain: int) ->
     for axis, size in enumerate(shape):
         unit = grain if axis == len(shape) - 1 else draw(st.sampled_from((1, _BLOCK_ROWS)))
         start = unit * draw(st.integers(0, 2))
-        key.append(DynamicSlice(f"start{axis}", size, unit, start) if draw(st.booleans()) else slice(start, start + size))
+        key.append(
+            DynamicSlice(f"start{axis}", size, unit, start) if draw(st.booleans()) else slice(start, start + size)
+        )
         spare = unit * draw(st.integers(-((size - 1) // unit), 0) if axis in ragged else st.integers(0, 1))
         extents.append(start + size + spare)
         reaches.append(start + size + max(spare, 0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -10,8 +11,11 @@ from layoutalg.ir.program import Buffer
 from layoutalg.planning.allocation import Allocation, Placement
 from layoutalg.planning.analysis import BankReport
 from layoutalg.viz.banks import banks_picture
+from layoutalg.viz.boxes import box_panels
 from layoutalg.viz.model import Picture
-from layoutalg.viz.panels import BLUE, Bar, Bars, colour
+from layoutalg.viz.panels import BLUE, Bar, Bars, Grid, colour
+
+_MOST_COPIES = 4  # whose boxes are drawn
 
 
 def planning_picture(obj: Any) -> Picture:
@@ -44,7 +48,7 @@ def _whereabouts(at: Placement) -> str:
 
 
 def _plan(plan: Plan) -> Picture:
-    counts, panels = plan.counts(), []
+    counts, panels = plan.counts(), list[Grid | Bars]()
     if counts:
         bars = [Bar(opcode, 0, count, BLUE, str(count)) for opcode, count in counts.items()]
         panels.append(Bars("instructions of one thread", max(counts.values()), bars))
@@ -55,6 +59,7 @@ def _plan(plan: Plan) -> Picture:
     for space, caption, extent in spaces:
         if buffers := [buffer for buffer in plan.program.buffers if buffer.space == space and buffer.size]:
             panels.append(Bars(f"{caption}: 0:{extent}", extent, [_buffer(*entry) for entry in enumerate(buffers)]))
+    panels += islice(box_panels(plan), _MOST_COPIES)
     note = f"{plan.scratch_bytes} bytes of scratch, {plan.bank_conflicts} bank conflicts."
     return Picture(f"A plan of {len(plan.instructions)} instructions for {plan.target}", tuple(panels), notes=(note,))
 

@@ -29,7 +29,7 @@ _SHARED_FIELDS = ((16, 14), (32, 14), (46, 3), (49, 3), (52, 1), (61, 3))
 _INSTRUCTION_FIELDS = ((0, 2), (2, 1), (3, 1), (4, 2), (7, 3), (10, 3), (13, 1), (14, 1), (15, 1), (16, 1), (17, 6))
 _INSTRUCTION_FIELDS += ((23, 1), (24, 5), (29, 2), (31, 1))
 SYNCHRONISATION = {
-    "dropped wait": (ir.TmemWait, ir.MbarrierWait, ir.Commit),
+    "dropped wait": (ir.TmemWait, ir.MbarrierWait, ir.Commit, ir.MbarrierExpect, ir.BulkCommit, ir.BulkWait),
     "dropped fence": (ir.TmemFence, ir.ProxyFence),
     "dropped barrier": (ir.Barrier,),
 }
@@ -93,6 +93,14 @@ def _address(instruction, _, rng):
         operand = getattr(instruction, name)
         if isinstance(operand, ir.Address):
             return {name: _moved(operand, instruction, rng)}
+        if isinstance(operand, ir.TensorBox):
+            moved, at = list(operand.coordinates), rng.randrange(len(operand.coordinates))
+            moved[at] = (
+                Binary("+", moved[at], 1 if at else 8)
+                if rng.random() < 0.6
+                else _with_a_constant_changed(moved[at], rng)
+            )
+            return {name: attrs.evolve(operand, coordinates=tuple(moved))}
         if isinstance(operand, ir.SharedMatrix):
             return {name: attrs.evolve(operand, address=_moved(operand.address, instruction, rng))}
     return None
@@ -135,6 +143,8 @@ def _shape(instruction, _, rng):
         case ir.Store() | ir.Reduce():
             size = max(instruction.size // 2, 1)
             return {"size": size, "sources": instruction.sources[: -(-size // 4)]}
+        case ir.MbarrierExpect() | ir.BulkLoad() | ir.BulkStore():
+            return {"size": instruction.size + rng.choice((-16, 16, instruction.size))}
         case ir.TmemAllocate() | ir.TmemFree():
             return {"columns": rng.choice((32, 64, 128, 256, 512))}
     return None
@@ -176,6 +186,8 @@ def _selector(instruction, _, rng):
 def _modifier(instruction, _, rng):
     choices = {
         "accumulate": (False, True),
+        "pending": (0, 1),
+        "leader": (False, True),
         "parity": (0, 1),
         "arrivals": (1, 2),
         "access": ("ld", "st"),
@@ -215,10 +227,12 @@ def _meaning(instruction, plan):
     active = evaluate(instruction.when, variables) + everyone != 0
 
     def meaning(name, value):
-        if isinstance(value, ir.Address | ir.SharedMatrix | ir.Instruction):
+        if isinstance(value, ir.Address | ir.SharedMatrix | ir.TensorBox | ir.Instruction):
             return tuple(meaning(field, getattr(value, field)) for field in attrs.fields_dict(type(value)))
         if name == "when":
             return active.tobytes()
+        if name == "coordinates":
+            return tuple(meaning("offset", each) for each in value)
         if name in (*_SELECTORS, "offset"):
             values = (evaluate(value, variables) + everyone)[active]
             return (values != 0 if name == "condition" else values).tobytes()

@@ -168,7 +168,23 @@ def _kernels():
     return {name: Subject(kernel) for name, kernel in kernels.items()}
 
 
-SUBJECTS = _conversions() | _memory_copies() | _reductions() | _tensor_memory() | _mmas() | _kernels()
+def _tma():
+    tma = functools.partial(la.Copy, via="tma")
+    matrix, out = (la.GmemTile((40, 128), "f16", name=name) for name in ("matrix", "out"))
+    blocks, line = la.SmemTile((16, 128), "f16", (8, 64), 128, name="blocks"), la.SmemTile((2, 128), "f16", name="line")
+    window, halves = matrix.extended((48, 128))[la.DynamicSlice("i", 16, 16, 32)], blocks.replace(cta_split=0)
+    round_trip = [tma(matrix[:16], blocks), tma(blocks, out[:16]), la.Copy(matrix[16:32], blocks)]
+    return {
+        "TMA ragged load": Subject(tma(window, blocks)),
+        "TMA ragged sum": Subject(tma(blocks, window, "add")),
+        "TMA bulk multicast": Subject(tma(matrix[4:6], line, multicast=True)),
+        "TMA halves": Subject(tma(matrix[8:24], halves, leader=True)),
+        "TMA bulk store": Subject(tma(line, out[4:6])),
+        "kernel: TMA": Subject(la.Kernel([*round_trip, tma(blocks, out[16:32])])),
+    }
+
+
+SUBJECTS = _conversions() | _memory_copies() | _reductions() | _tensor_memory() | _mmas() | _kernels() | _tma()
 
 
 @functools.cache

@@ -20,6 +20,7 @@ def _operations():
     window = la.Copy(S((16, 80), "f16", (8, 16))[:, _start("j", 8, 8, 64)], G((16, 8), "f16"))
     columns = la.Copy(T((128, 32), "f32")[:, _start("j", 8, 8, 24)], native)
     square = S((8, 8), "f32")
+    tma_load = la.Copy(G((8, 48), "f16")[:, _start("j", 16, 16, 32)], S((8, 16), "f16", swizzle=32), via="tma")
     return {
         "nibbles": nibbles,
         "nibbles into a window": la.Copy(G((3, 3), "s4"), G((4, 8), "s4")[1:, 3:6]),
@@ -45,6 +46,13 @@ def _operations():
         "mma": mma(m=64, n=8, steps=1),
         "sparse mma": mma(n=16, steps=4, sparse=True, accumulate=False),
         "scaled mma": mma("mxf4", n=16, steps=2),
+        "TMA load": tma_load,
+        "TMA sum": la.Copy(S((2, 8), "f32"), G((4, 16), "f32")[_start("i", 2, 1, 2), 4:12], "add", via="tma"),
+        "TMA multicast of bytes": la.Copy(
+            G((4, 16), "u8")[_start("i", 2, 2, 2)], S((2, 16), "u8"), via="tma", multicast=True
+        ),
+        "kernel: TMA load": la.Kernel.around(tma_load),
+        "kernel: TMA store": la.Kernel.around(la.Copy(S((2, 16), "u8"), G((4, 16), "u8")[1:3], via="tma")),
         "kernel: nibbles": la.Kernel.around(nibbles),
         "kernel: window": la.Kernel.around(la.Copy(G((4, 40), "f16")[:, _start("j", 8, 8, 32)], S((4, 8), "f16"))),
         "kernel: TMEM": la.Kernel.around(la.Copy(T((128, 4), "f32")[:, 2:], F((128, 2), "f32", "TMEM_NATIVE"))),

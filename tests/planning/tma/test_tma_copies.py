@@ -51,12 +51,21 @@ CASES = {
     "padded shared rows": (tma(MATRIX[:4, :64], SmemTile((4, 64), "f16", strides=(72, 1))), {BULK: 4}),
     "transposed": (tma(MATRIX.T[:64, :128], ROWS.T), {TENSOR: 1}),
     "reversed rows": (tma(reversed_rows(), SmemTile((8, 64), "f16", swizzle=128)), {TENSOR: 8}),
-    "six axes": (tma(GmemTile((3, 3, 3, 3, 3, 64), "u8")[:2, :2, :2, :2, :2, :16], SmemTile((2,) * 5 + (16,), "u8")), {TENSOR: 2}),
-    "32-byte atoms": (tma(GmemTile((64, 32), "tf32"), SmemTile((64, 32), "tf32", None, 128, swizzle_atom=32)), {TENSOR: 1}),
+    "six axes": (
+        tma(GmemTile((3, 3, 3, 3, 3, 64), "u8")[:2, :2, :2, :2, :2, :16], SmemTile((2,) * 5 + (16,), "u8")),
+        {TENSOR: 2},
+    ),
+    "32-byte atoms": (
+        tma(GmemTile((64, 32), "tf32"), SmemTile((64, 32), "tf32", None, 128, swizzle_atom=32)),
+        {TENSOR: 1},
+    ),
     "part of a block": (tma(MATRIX[:13, :128], BLOCKS[3:16]), {TENSOR: 3}),
     "a row of the pattern": (tma(MATRIX[:8, :64], ROWS[DynamicSlice("r", 8, 1, 120)]), {TENSOR: 1}),
     "tiled global memory": (
-        tma(GmemTile((32, 64), "f16", layout=SmemTile((32, 64), "f16", (16, 32)).layout)[DynamicSlice("i", 8, 8, 24)], SmemTile((8, 64), "f16")),
+        tma(
+            GmemTile((32, 64), "f16", layout=SmemTile((32, 64), "f16", (16, 32)).layout)[DynamicSlice("i", 8, 8, 24)],
+            SmemTile((8, 64), "f16"),
+        ),
         {TENSOR: 1},
     ),
     "ragged": (tma(RAGGED[ROW, COLUMN], ROWS), {TENSOR: 1}),
@@ -127,19 +136,39 @@ def test_only_a_load_arrives_at_a_barrier():
 ODD = GmemTile((128, 255), "f16")
 REFUSALS = {
     "rows of 510 bytes": (tma(ODD[:, :64], ROWS), "tma-stride", "strides=(256, 1)"),
-    "one moving row of 510 bytes": (tma(ODD[DynamicSlice("i", 1, 1, 127), :64], ROWS[:1]), "tma-stride", "strides=(256, 1)"),
+    "one moving row of 510 bytes": (
+        tma(ODD[DynamicSlice("i", 1, 1, 127), :64], ROWS[:1]),
+        "tma-stride",
+        "strides=(256, 1)",
+    ),
     "an unaligned start": (tma(MATRIX[:128, 5:69], ROWS), "tma-alignment", "at 8 in place of 5"),
-    "unaligned run-time starts": (tma(MATRIX[:128, DynamicSlice("j", 64, 4, 64)], ROWS), "tma-alignment", "multiple of 8"),
+    "unaligned run-time starts": (
+        tma(MATRIX[:128, DynamicSlice("j", 64, 4, 64)], ROWS),
+        "tma-alignment",
+        "multiple of 8",
+    ),
     "an unaligned pointer": (tma(MATRIX.replace(alignment=4)[:128, :64], ROWS), "tma-alignment", "alignment=16"),
     "a pin": (tma(MATRIX[:128, :64], ROWS.replace(byte_offset=128)), "tma-alignment", "byte_offset=1024"),
-    "a start within a line": (tma(MATRIX[:8, :16], SmemTile((16, 16), "f16", swizzle=32)[3:11]), "tma-alignment", "at 4 in"),
+    "a start within a line": (
+        tma(MATRIX[:8, :16], SmemTile((16, 16), "f16", swizzle=32)[3:11]),
+        "tma-alignment",
+        "at 4 in",
+    ),
     "a transposition": (tma(MATRIX[:64, :128].T, ROWS), "tma-box-row", "strides=(1, 128)"),
     "narrow blocks": (tma(MATRIX[:128, :128], BLOCKS.replace(tiling=(8, 32))), "tma-box-row", "tiling=(8, 64)"),
     "a store of padding": (tma(SmemTile((8, 128), "e2m3"), GmemTile((8, 128), "e2m3")), "tma-route", "registers"),
     "a reducing load": (tma(MATRIX[:128, :64], ROWS, "add"), "tma-reduction", "registers"),
-    "a swizzled sum of f64": (tma(SmemTile((8, 16), "f64", swizzle=128), GmemTile((8, 16), "f64"), "add"), "tma-reduction", "registers"),
+    "a swizzled sum of f64": (
+        tma(SmemTile((8, 16), "f64", swizzle=128), GmemTile((8, 16), "f64"), "add"),
+        "tma-reduction",
+        "no swizzle",
+    ),
     "an overhang through registers": (la.Copy(RAGGED[ROW, COLUMN], ROWS), "tma-edge", 'via="tma"'),
-    "too many instructions": (tma(MATRIX[:, :16], SmemTile((1024, 16), "f16", (1, 8), strides=(48, 24, 8, 1))), "copy-too-large", "tiling=(8, 16)"),
+    "too many instructions": (
+        tma(MATRIX[:, :16], SmemTile((1024, 16), "f16", (1, 8), strides=(48, 24, 8, 1))),
+        "copy-too-large",
+        "tiling=(8, 16)",
+    ),
 }
 
 
@@ -176,7 +205,9 @@ def random_tile(rng, kind, shape, dtype):
     starts = [unit * rng.randrange(3) for unit in units]
     whole = [start + size + unit * rng.randrange(2) for start, size, unit in zip(starts, shape, units, strict=True)]
     if kind is GmemTile:
-        extents = [max(size - rng.choice((0, 0, 0, 1, 8)), start + 1) for size, start in zip(whole, starts, strict=True)]
+        extents = [
+            max(size - rng.choice((0, 0, 0, 1, 8)), start + 1) for size, start in zip(whole, starts, strict=True)
+        ]
         strides = SmemTile([*whole[:-1], whole[-1] + -whole[-1] % rng.choice((1, 32, 32))], "u8").layout.digits
         tile = GmemTile(extents, dtype, strides=[axis[0][1] if axis else 0 for axis in strides]).extended(whole)
     else:
@@ -186,7 +217,9 @@ def random_tile(rng, kind, shape, dtype):
     parts = enumerate(zip(shape, units, starts, strict=True))
     return tile[
         tuple(
-            DynamicSlice(f"{kind.__name__}{axis}", size, unit, start) if rng.random() < 0.3 else slice(start, start + size)
+            DynamicSlice(f"{kind.__name__}{axis}", size, unit, start)
+            if rng.random() < 0.3
+            else slice(start, start + size)
             for axis, (size, unit, start) in parts
         )
     ]

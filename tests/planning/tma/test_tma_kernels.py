@@ -57,7 +57,9 @@ def test_a_store_is_waited_for_no_more_than_is_needed():
 def test_windows_that_move_through_one_large_buffer_are_verified(multicast):
     matrix, tile = GmemTile((1 << 20, 64), "f16", name="x"), SmemTile((8, 64), "f16", swizzle=128, name="s")
     one, other = (matrix[DynamicSlice(name, 8, 1, (1 << 20) - 8)] for name in "ij")
-    plan = la.plan(la.Kernel([tma(one, tile, multicast=multicast), tma(tile, other), Copy(one, tile), tma(tile, other)]))
+    plan = la.plan(
+        la.Kernel([tma(one, tile, multicast=multicast), tma(tile, other), Copy(one, tile), tma(tile, other)])
+    )
     assert ir.ProxyFence(all_spaces=True) in plan.instructions
 
 

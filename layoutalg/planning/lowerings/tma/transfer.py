@@ -102,7 +102,9 @@ def sides_of(op: Copy) -> tuple[GmemTile, SmemTile]:
 
 
 def has_common_padding(op: Copy) -> bool:
-    return op.dst.memory == "shared" and is_whole(op.dst) and _padded_sizes(op.src, op.dst) != local_shape(op.dst)
+    if op.dst.memory != "shared" or op.src.storage.layout.shape == op.src.storage.shape:
+        return False
+    return is_whole(op.dst) and _padded_sizes(op.src, op.dst) != local_shape(op.dst)
 
 
 def _padded_sizes(outside: Tile, inside: Tile) -> tuple[int, ...]:
@@ -213,5 +215,8 @@ def _slides(tile: Tile) -> tuple[Slide, ...]:
 
 
 def _extremes(moves: Moves) -> tuple[int, int]:
+    if len(moves.cycle) == 1:
+        last = moves.at(moves.starts - 1)
+        return min(last, 0), max(last, 0)
     ends = (*moves.cycle, *map(moves.at, range(moves.starts - len(moves.cycle), moves.starts)))
     return min(ends), max(ends)
