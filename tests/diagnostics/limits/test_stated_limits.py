@@ -33,6 +33,7 @@ CONSTANTS = {  # each under the words that its row starts with
     "Bytes, and elements, of a global": "layoutalg.planning.copy_rules.MAX_GLOBAL",
     "Bytes that one copy spans in": "layoutalg.planning.copy_rules.MAX_SPAN",
     "Cost of one copy's plan, which": "layoutalg.planning.movement.code.MAX_COST",
+    "Instructions of one TMA copy": "layoutalg.planning.lowerings.tma.cover.MAX_INSTRUCTIONS",
     "Run-time starts of an MMA or": "layoutalg.planning.dynamic.MAX_STARTS",
     "Run-time starts that verification tries, where": "layoutalg.verify.starts.MAX_TRIALS",
     "Bytes of shared memory that the": "layoutalg_mosaic.kernels._STATIC_SHARED_BYTES",
