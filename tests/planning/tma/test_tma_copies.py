@@ -69,6 +69,7 @@ CASES = {
         {TENSOR: 1},
     ),
     "ragged": (tma(RAGGED[ROW, COLUMN], ROWS), {TENSOR: 1}),
+    "a long ragged axis": (tma(RAGGED[704:, :64], SmemTile((320, 64), "f16", swizzle=128)), {TENSOR: 1}),
     "ragged blocks": (tma(BLOCKS, RAGGED[ROW, :128]), {TENSOR: 1}),
     "ragged at any start": (tma(RAGGED[DynamicSlice("i", 128, 1, 896), :64], ROWS), {TENSOR: 1}),
     "metadata": (tma(metadata("gmem"), metadata("smem")), {BULK: 1}),

@@ -14,14 +14,14 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from layoutalg.algebra.digits import Digits, extent_of, merge, period, places_of, split
+from layoutalg.algebra.digits import Digits, ceil_div, extent_of, merge, period, places_of, split
 from layoutalg.algebra.layout import trusted
 from layoutalg.algebra.tiling import AxisSlice, Box, JointDigit, common_boxes, in_target_order, window
 from layoutalg.diagnostics.problems import Rule
 from layoutalg.diagnostics.rules import tma as rules
 from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
 from layoutalg.hardware.memory import VECTOR_BYTES
-from layoutalg.hardware.tensor_map import BOX_ALIGNMENT, MAX_DIM, PADDED_ALIGNMENT, PADDED_ROW
+from layoutalg.hardware.tensor_map import BOX_ALIGNMENT, MAX_BOX, MAX_DIM, PADDED_ALIGNMENT, PADDED_ROW
 from layoutalg.ir.operations import Copy
 from layoutalg.planning.moves import Moves, moves_of
 from layoutalg.tiles import GmemTile, SmemTile, Tile
@@ -186,8 +186,13 @@ def _below_the_edge(digits: Digits, extent: int, span: Span, target: AxisSlice, 
     if stride <= 0 or aligned % place:
         message = f"axis {span.axis} overhangs, so it must run forwards, with its edge and its windows on whole blocks"
         raise Refusal(rules.EDGE, f"{message}; its digits are {digits}")
-    places = places_of(size for size, _ in window(target).digits or ())[:-1]
+    inside = window(target).digits or ()
+    places = places_of(size for size, _ in inside)[:-1]
     block = max([each for each in places if aligned % each == 0 and each % place == 0], default=place)
+    if target.size > MAX_BOX * block:  # the edge's one dimension would not hold the window, so try larger blocks
+        larger = (block * times for times in range(ceil_div(target.size, MAX_BOX * block), MAX_BOX + 1))
+        whole = (each for each in larger if aligned % each == 0 and stride * each // place % units.grain == 0)
+        block = next((each for each in whole if split(inside, each) and (stride > 1 or not units.row)), block)
     halves = split((*lower, (block // place, stride)), block)
     assert halves is not None
     return halves[0], stride * block // place
