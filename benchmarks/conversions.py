@@ -89,10 +89,14 @@ def _count(ptx: str, opcodes: str) -> int:
     return len(re.findall(rf"(?m)^\s*(?:@!?%\w+\s+)?(?:{opcodes})\b", ptx))
 
 
-def quality(ptx: str, scratch: int) -> Quality:
+def _permutes(ptx: str) -> int:
     packs = len(re.findall(r"mov\.b32\s+%\w+,\s*\{", ptx))  # ptxas makes a prmt of each
+    return _count(ptx, "prmt|selp") + packs
+
+
+def quality(ptx: str, scratch: int) -> Quality:
     built = assemble(ptx)
-    counts = _count(ptx, _MOVES), _count(ptx, "prmt|selp") + packs, _count(ptx, "bar|barrier")
+    counts = _count(ptx, _MOVES), _permutes(ptx), _count(ptx, "bar|barrier")
     return Quality(*counts, scratch, bank_conflicts(ptx), built.registers, built.spill_bytes)
 
 
@@ -219,7 +223,8 @@ def _beside_gluon(source: Any, destination: Any, shape: tuple[int, ...], bits: i
     copy = la.Copy(*(la.Fragment(shape, f"u{bits}", layout) for layout in (source, destination)))
     planned = la.plan(copy, scratch_bytes=compiled.metadata.shared)
     ours = "\n".join(instruction.opcode for instruction in planned.instructions)
-    moves, permutes = ([_count(text, kind) for text in (compiled.asm["ptx"], ours)] for kind in (_MOVES, "prmt|selp"))
+    texts = compiled.asm["ptx"], ours
+    moves, permutes = [_count(text, _MOVES) for text in texts], [_permutes(text) for text in texts]
     more_moves = moves[1] > moves[0]
     return *moves, more_moves, more_moves and moves[1] + permutes[1] > moves[0] + permutes[0]
 

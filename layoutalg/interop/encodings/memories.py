@@ -118,7 +118,8 @@ class MmaShared(Shared):
         return arguments, options
 
     def entries(self) -> dict[str, Any]:
-        return {"swizzlingByteWidth": self.swizzle_byte_width, "transposed": self.transposed} | super().entries()
+        entries = {"swizzlingByteWidth": self.swizzle_byte_width, "transposed": self.transposed} | super().entries()
+        return dict(sorted(entries.items(), key=lambda entry: entry[0] in ("rank", "CGALayout")))  # those come last
 
     @property
     def axis_count(self) -> int:
