@@ -12,7 +12,7 @@ from layoutalg.diagnostics import Rule
 MODULES = [
     "layoutalg",
     *(f"layoutalg.{name}" for name in ["planning", "sparse", "scales", "hardware", "sim", "viz", "explain", "testing"]),
-    *(f"layoutalg.{name}" for name in ("diagnostics", "interop", "ir", "backend")),
+    *(f"layoutalg.{name}" for name in ("diagnostics", "interop", "ir", "backend", "checkpoints")),
     "layoutalg_mosaic",
     "layoutalg_mosaic.pallas",
     "layoutalg_cuda",

@@ -80,7 +80,7 @@ class Files(NamedTuple):
     """One shard and no index, or an index and the shards that it lists."""
 
     shards: list[Shard]
-    index: Path | None = None
+    index_path: Path | None = None
 
     def entries(self) -> dict[str, Entry]:
         return {name: entry for shard in self.shards for name, entry in shard.entries.items()}
@@ -162,7 +162,7 @@ def _shard(path: Path) -> Shard:
             if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise CHECKPOINT_FILE.error(f"{what} is only a Git LFS pointer; `git lfs pull` fetches the weights")
         try:
-            with safetensors.safe_open(path, framework="np") as file:  # type: ignore[no-untyped-call]
+            with safetensors.safe_open(path, framework="np") as file:
                 metadata, views = file.metadata(), {name: file.get_slice(name) for name in file.offset_keys()}
                 described = [(name, view.get_dtype(), tuple(view.get_shape())) for name, view in views.items()]
         except safetensors.SafetensorError as error:

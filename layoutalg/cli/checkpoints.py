@@ -53,9 +53,9 @@ def convert(
     conversion = _Conversion(entries, _chosen(entries, include, exclude), recipe)
     out = _default_name(given, label) if out is None else out
     files.protect_inputs(out, source, *(shard.path for shard in given.shards))
-    if given.index is None and out.is_dir():
+    if given.index_path is None and out.is_dir():
         raise FILE.error(f"{files.quoted(out)} is a folder, and the output is one file")
-    if given.index is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if given.index_path is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FILE.error(f"{files.quoted(out)} exists, and shards go to a new folder; name one with --out")
     with files.drafting(out) as draft:
         conversion.write(given, draft)
@@ -71,13 +71,13 @@ class _Conversion:
         self.homes: dict[str, str] = {}
 
     def write(self, given: Files, draft: Path) -> None:
-        if given.index is not None:
+        if given.index_path is not None:
             draft.mkdir()
         with with_progress(len(self.entries), "tensors") as advance:
             for shard in given.shards:
-                self._write_shard(shard, draft if given.index is None else draft / shard.path.name, advance)
-        if given.index is not None:
-            shards.write_index(draft / given.index.name, self.homes, sum(self.sizes.values()))
+                self._write_shard(shard, draft if given.index_path is None else draft / shard.path.name, advance)
+        if given.index_path is not None:
+            shards.write_index(draft / given.index_path.name, self.homes, sum(self.sizes.values()))
 
     def _write_shard(self, shard: Shard, path: Path, advance: Callable[[], None]) -> None:
         tensors: dict[str, Stored] = {}
@@ -148,9 +148,9 @@ def _matching(entries: dict[str, Entry], patterns: Sequence[str], option: str, n
 
 
 def _default_name(given: Files, label: str) -> Path:
-    if given.index is None:
+    if given.index_path is None:
         return given.shards[0].path.with_suffix(f".{label}{shards.SUFFIX}")
-    return given.index.with_name(f"{given.index.name[: -len(shards.INDEX_SUFFIX)]}.{label}")
+    return given.index_path.with_name(f"{given.index_path.name[: -len(shards.INDEX_SUFFIX)]}.{label}")
 
 
 def _say(conversion: _Conversion, out: Path, as_json: bool) -> None:

@@ -89,7 +89,7 @@ def quantized(
         raise SCALES_SHAPE.error(f"K={k} is not whole blocks of {block}; --pad fills it to {round_up(k, block)}")
     outer = scales.tensor_scale(dense, format.name) if two_level else None
     values, factors = scales.quantize(dense, format.name, block=block, pad=True, rounding=rounding, tensor_scale=outer)
-    record = {"shape": given.shape, "padded_shape": values.shape, "dtype": format.element}
+    record: dict[str, Any] = {"shape": given.shape, "padded_shape": values.shape, "dtype": format.element}
     record |= {"format": format.name, "block": block, "rounding": rounding, **facts}
     if pattern is not None:
         values, meta = pattern.compress(values)

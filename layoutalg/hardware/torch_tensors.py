@@ -46,7 +46,8 @@ def split_pairs(data: NDArray[np.uint8]) -> NDArray[Any]:
     """The two e2m1 elements of each byte, along the last axis."""
     pairs = np.atleast_1d(data)
     halves = np.stack([pairs & 0xF, pairs >> 4], axis=-1)
-    return halves.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1]).view(ml_dtypes.float4_e2m1fn)
+    elements: NDArray[Any] = halves.view(ml_dtypes.float4_e2m1fn)
+    return elements.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 
 def to_torch(array: ArrayLike) -> Any:
@@ -83,5 +84,5 @@ def _joined_pairs(elements: NDArray[Any]) -> NDArray[np.uint8]:
     if elements.ndim == 0 or elements.shape[-1] % 2:
         raise BAD_ARGUMENT.error(f"PyTorch keeps e2m1 in pairs, so the last axis of {elements.shape} must be even")
     bits = elements.view(np.uint8)
-    pairs: NDArray[np.uint8] = bits[..., ::2] & 0xF | bits[..., 1::2] << 4
+    pairs: NDArray[Any] = bits[..., ::2] & 0xF | bits[..., 1::2] << 4
     return pairs

@@ -7,7 +7,8 @@ data = safetensors.numpy.save({{"weight": np.ones((4, 4))}})
 with tempfile.TemporaryDirectory() as folder:
     path = pathlib.Path(folder, "model.safetensors")
     path.write_bytes({})
-    la.load_checkpoint(path)"""
+    weight = la.load_checkpoint(path)["weight"]
+weight"""
 
 CHECKPOINT_FILE = Rule(
     "checkpoint-file",
