@@ -200,6 +200,7 @@ def test_mma_accumulates_over_a_loop_on_operands_that_jax_stored():
             k, adds = mgpu.ds(arith.muli(step, index(64)), 64), arith.cmpi(arith.CmpIPredicate.ne, step, index(0))
             lam.mma(d, left[:, k], right[k], adds, barrier=barrier)
             barrier.wait(orders_tensor_core=True)
+            mgpu.warpgroup_barrier()  # or a slow warp could miss this phase
 
         jax_store(d.load(), out)
         tcgen05.wait_load_tmem()
