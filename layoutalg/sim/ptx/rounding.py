@@ -10,6 +10,7 @@ A sum that float64 cannot hold would be rounded twice that way. `sum_to_odd` pre
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ MODES = ("rn", "rz", "rm", "rp")
 _TF32_FRACTION_BITS = 10
 
 
+@lru_cache(maxsize=16)
 def _limits(dtype: str) -> Any:
     return ml_dtypes.finfo(numpy_dtype(DTYPES[dtype]))  # type: ignore[no-untyped-call]
 
@@ -51,7 +53,8 @@ def raw_of(numbers: Array, dtype: str, mode: str = "rn", flush: bool = False, fi
     """The bits of `numbers`, rounded once. `finite` turns an overflow into the largest number. NaNs are canonical."""
     spec = DTYPES[dtype]
     info, rounded = _limits(dtype), numbers
-    if dtype != "f64":
+    numpy_rounds_alike = dtype in ("f16", "f32") and mode == "rn" and not (flush or finite)
+    if dtype != "f64" and not numpy_rounds_alike:
         fraction_bits = _TF32_FRACTION_BITS if dtype == "tf32" else info.nmant
         largest = min(float(info.max), (2 - 2.0**-fraction_bits) * 2.0 ** (info.maxexp - 1))
         ulp = np.ldexp(1.0, np.maximum(np.frexp(numbers)[1] - 1, info.minexp) - fraction_bits)
@@ -59,7 +62,8 @@ def raw_of(numbers: Array, dtype: str, mode: str = "rn", flush: bool = False, fi
         towards_zero = np.isfinite(numbers) & {"rz": True, "rm": numbers > 0, "rp": numbers < 0}.get(mode, False)
         on_overflow = np.copysign(np.where(towards_zero | finite, largest, np.inf), numbers)
         rounded = np.where(np.abs(rounded) > largest, on_overflow, rounded)
-    raw = (_flushed(rounded, dtype) if flush else rounded).astype(numpy_dtype(spec)).view(raw_dtype(spec))
+    with np.errstate(over="ignore"):
+        raw = (_flushed(rounded, dtype) if flush else rounded).astype(numpy_dtype(spec)).view(raw_dtype(spec))
     magnitude_bits = spec.bits if dtype == "ue8m0" else spec.bits - 1
     nan = (1 << magnitude_bits) - 1
     return np.where(np.isnan(numbers), raw.dtype.type(nan), raw)
