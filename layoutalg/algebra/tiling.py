@@ -23,6 +23,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import product
+from operator import attrgetter
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import Digit, Digits, evaluate, extent_of, merge, refine, restrict, split, sums
@@ -134,14 +135,14 @@ def common_boxes(sources: Sequence[AxisSlice], targets: Sequence[AxisSlice]) -> 
 
     The two sides have a slice for each axis, of equal sizes. A box has the digits of axis 0 first.
     """
-    return [
-        Box(
-            sum(piece.source for piece in pieces),
-            sum(piece.target for piece in pieces),
-            tuple(digit for piece in pieces for digit in piece.digits),
-        )
-        for pieces in product(*map(_axis_boxes, sources, targets))
-    ]
+    boxes = []
+    for pieces in product(*map(_axis_boxes, sources, targets)):
+        source = target = 0
+        digits: tuple[JointDigit, ...] = ()
+        for piece in pieces:
+            source, target, digits = source + piece.source, target + piece.target, digits + piece.digits
+        boxes.append(Box(source, target, digits))
+    return boxes
 
 
 @lru_cache(maxsize=512)
@@ -181,6 +182,9 @@ def _highest_carry(axis: AxisSlice) -> tuple[int, int]:
     return highest
 
 
+_TARGET_ORDER = attrgetter("target", "source", "extent")
+
+
 def in_target_order(box: Box) -> Box:
     """The same pairs of values, with every digit running forwards in the target, and the least stride there first."""
     source, target, digits = box.source, box.target, []
@@ -190,7 +194,7 @@ def in_target_order(box: Box) -> Box:
             source, target = source + last * digit.source, target + last * digit.target
             digit = JointDigit(digit.extent, -digit.source, -digit.target)
         digits.append(digit)
-    return Box(source, target, tuple(sorted(digits, key=lambda digit: (digit.target, digit.source, digit.extent))))
+    return Box(source, target, tuple(sorted(digits, key=_TARGET_ORDER)))
 
 
 def dense_run(digits: Iterable[JointDigit], step: int) -> tuple[Digits, list[JointDigit]]:

@@ -12,6 +12,8 @@ from layoutalg.diagnostics.rules.values import BAD_ARGUMENT, UNKNOWN_NAME
 T = TypeVar("T")
 MAX_INTEGER_BITS = 4096  # Python prints no integer of more than about 14,000 bits, and messages show products
 _TOO_LARGE = 1 << MAX_INTEGER_BITS
+_LEAST = 1 - _TOO_LARGE
+_TEXT_OR_UNORDERED = (str, bytes, set, frozenset, dict)
 
 
 class _Abridged(reprlib.Repr):
@@ -67,13 +69,14 @@ def integer(value: Any, what: str, minimum: int | None = None) -> int:
 
 def integers(values: Any, what: str, minimum: int | None = None) -> tuple[int, ...]:
     try:
-        if isinstance(values, str | bytes | set | frozenset | dict):  # the last three have no order to rely on
+        if type(values) is not tuple and isinstance(values, _TEXT_OR_UNORDERED):
             raise TypeError
         items = tuple(values)
     except TypeError:
         raise BAD_ARGUMENT.error(f"{what} must be a sequence of integers, not {shown(values)}") from None
+    least = _LEAST if minimum is None else minimum
     for item in items:
-        if type(item) is not int or (minimum is not None and item < minimum) or item.bit_length() > MAX_INTEGER_BITS:
+        if type(item) is not int or not least <= item < _TOO_LARGE:
             entry = f"each entry of {what} {shown(items)}"
             return tuple(integer(item, entry, minimum) for item in items)
     return items

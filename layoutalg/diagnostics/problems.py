@@ -122,7 +122,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        return all(problem.severity != "error" for problem in self.problems)
+        return not self.problems or all(problem.severity != "error" for problem in self.problems)
 
     @property
     def codes(self) -> tuple[str, ...]:

@@ -63,6 +63,8 @@ def dtype_of(spelling: Any) -> DType:
     >>> dtype_of("BFloat16").name
     'bf16'
     """
+    if type(spelling) is str and spelling in DTYPES:
+        return DTYPES[spelling]
     if isinstance(spelling, DType):
         return spelling
     if type(spelling).__module__ == "torch" and type(spelling).__name__ == "dtype":

@@ -102,7 +102,7 @@ class Operation:
     def __attrs_post_init__(self) -> None:
         for role in self.ROLES:
             tile = getattr(self, role)
-            if not isinstance(tile, Tile) and not (tile is None and role in self.OPTIONAL):
+            if not (role in self.OPTIONAL if tile is None else isinstance(tile, Tile)):
                 given = f"an array of shape {tile.shape}" if hasattr(tile, "shape") else shown(tile)
                 raise BAD_ARGUMENT.error(f"{type(self).__name__}'s {role} must be a tile, not {given}")
 
@@ -180,6 +180,10 @@ class Copy(Operation):
         if (self.multicast or self.leader) and self.via != "tma":
             raise BAD_ARGUMENT.error(f'{"multicast" if self.multicast else "leader"}=True needs via="tma"')
 
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        return {"src": self.src, "dst": self.dst}
+
     def _accumulates(self) -> bool:
         return self.reduce is not None
 
@@ -228,6 +232,11 @@ class Mma(Operation):
     negate_a: bool = attrs.field(default=False, kw_only=True, **_flag("negate_a"))
     negate_b: bool = attrs.field(default=False, kw_only=True, **_flag("negate_b"))
     saturate: bool = attrs.field(default=False, kw_only=True, **_flag("saturate"))
+
+    @property
+    def tiles(self) -> dict[str, Tile]:
+        is_plain = self.metadata is None and self.a_scale is None and self.b_scale is None
+        return {"d": self.d, "a": self.a, "b": self.b} if is_plain else super().tiles
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -309,8 +318,11 @@ def cta_group_of(ops: Iterable[Operation]) -> int:
     """A program is for a pair of CTAs if any of its operations is, or if any tile is split between two."""
     for op in ops:
         for_pair = op.cta_group == 2 if isinstance(op, Mma) else isinstance(op, Copy) and (op.multicast or op.leader)
-        if for_pair or any(tile.storage.cta_split is not None for tile in op.tiles.values()):
+        if for_pair:
             return 2
+        for tile in op.tiles.values():
+            if tile.storage.cta_split is not None:
+                return 2
     return 1
 
 

@@ -28,19 +28,20 @@ def pairing_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
         yield rules.COPY_SHAPE.problem(
             f"the source is {src.shape}, and the destination {dst.shape}", lambda: _reshaped(op)
         )
-    if src.dtype != dst.dtype:
+    if src.storage.element != dst.storage.element:
         yield rules.COPY_DTYPE.problem(
             f"the source is {src.dtype}, and the destination {dst.dtype}", lambda: _retyped(op)
         )
-    if src.cta_split != dst.cta_split and not isinstance(src, GmemTile) and not isinstance(dst, GmemTile):
+    if not isinstance(src, GmemTile) and not isinstance(dst, GmemTile) and src.cta_split != dst.cta_split:
         yield rules.COPY_CTA_SPLIT.problem(
             f"the source has cta_split={src.cta_split}, and the destination cta_split={dst.cta_split}",
             lambda: [Fix(f"give the destination cta_split={src.cta_split}", _split_like_source(op))],
         )
+    clips = isinstance(op, Copy) and op.via == "tma"
     for role, tile in op.tiles.items():
         if excess := _excess(tile):
             yield rules.COPY_TOO_LARGE.problem(f"{label(tile, role)} {excess}")
-        if overhangs(tile) and not (isinstance(op, Copy) and op.via == "tma"):
+        if not clips and overhangs(tile):
             message = f"{label(tile, role)} reaches past its tile of shape {tile.storage.shape}"
             yield EDGE.problem(message, lambda: [Fix('use via="tma"', op.replace(via="tma"))])
 
@@ -78,8 +79,8 @@ def _global_excess(tile: GmemTile) -> str:
     nbytes = tile.nbytes
     if (whole := max(nbytes, prod(tile.storage.shape))) > MAX_GLOBAL:
         return f"spans {whole} bytes or elements, and the limit is {MAX_GLOBAL}"
-    for moving in (span.dynamic for span in tile.spans if span.dynamic):
-        if moving.max_start >= MAX_SPAN:
+    for _, _, _, moving in tile.spans:
+        if moving and moving.max_start >= MAX_SPAN:
             return f"has starts of {moving.name!r} up to {moving.max_start}, and the limit is {MAX_SPAN - 1}"
     if nbytes > MAX_SPAN and (apart := points.spread(_within_edges(tile)) * tile.storage.element.bits // 8) >= MAX_SPAN:
         return f"has elements {apart} bytes apart, and the limit for one copy is {MAX_SPAN - 1}: copy it in slices"
@@ -100,7 +101,7 @@ def operand_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
             f"{label(src, 'the source')} is a multimem tile",
             lambda: [Fix("read this device's own buffer", op.replace(src=src.replace(multimem=False)))],
         )
-    if dst.memory != "registers" and not _excess(dst) and _overlaps_itself(dst):
+    if dst.memory != "registers" and _overlaps_itself(dst):
         yield rules.DESTINATION_OVERLAPS.problem(
             f"the layout of {label(dst, 'the destination')} puts two elements in one place", lambda: _spread_out(op)
         )
@@ -111,7 +112,7 @@ def operand_problems(op: Copy | ReduceLoad) -> Iterator[Problem]:
 
 
 def _overlaps_itself(tile: Tile) -> bool:
-    return may_overlap(tile) and not algebra.is_injective(tile.storage.layout)
+    return may_overlap(tile) and not _excess(tile) and not algebra.is_injective(tile.storage.layout)
 
 
 def _spread_out(op: Copy | ReduceLoad) -> Iterator[Fix]:

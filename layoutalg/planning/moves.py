@@ -46,18 +46,27 @@ class Moves(NamedTuple):
 
 def cycle_length(tile: Tile, span: Span) -> int:
     """How many starts of a dynamic span have to be examined."""
+    return _cycle_length(merge(tile.storage.layout.digits[span.axis]), span)
+
+
+def _cycle_length(digits: Digits, span: Span) -> int:
     assert span.dynamic
-    period = extent_of(merge(tile.storage.layout.digits[span.axis])[:-1])
+    period = extent_of(digits[:-1])
     return min(period // gcd(period, span.dynamic.multiple_of), _count(span))
 
 
 def moves_of(tile: Tile, span: Span) -> Moves | None:
     """In the layout's values, before any swizzle. None unless all elements move alike, in a short enough cycle."""
+    return moves_along(tile.storage.layout.digits[span.axis], span)
+
+
+def moves_along(axis: Digits, span: Span) -> Moves | None:
+    """`moves_of`, given the digits of the span's axis."""
     assert span.dynamic
-    digits, step = merge(tile.storage.layout.digits[span.axis]), span.dynamic.multiple_of
+    digits, step = merge(axis), span.dynamic.multiple_of
     if len(digits) == 1 and span.dynamic.max_start:  # a plain stride, as most are
         return Moves((0,), digits[0][1] * step, _count(span))
-    length = cycle_length(tile, span)
+    length = _cycle_length(digits, span)
     if length > MAX_STARTS:
         return None
     starts = range(span.start, span.start + length * step, step)

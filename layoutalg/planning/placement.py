@@ -115,13 +115,22 @@ def _place_tmem(ops: Sequence[Operation], target: Target, problems: list[Problem
 
 def surely_fits(op: Operation, target: Target) -> bool:
     """Whether operands and starts are distinct, unpinned and so small that naming and placing them cannot fail."""
-    tiles = op.tiles.values()
-    columns = [tile.columns + TMEM_COLUMN_ALIGNMENT for tile in tiles if isinstance(tile, TmemTile)]
-    sizes = [tile.nbytes + SHARED_ALIGNMENT for tile in tiles if isinstance(tile, SmemTile)]
-    unpinned = {tile.storage.name or id(tile.storage) for tile in tiles if tile.storage.byte_offset is None}
-    has_room = (target.tcgen05 or not columns) and sum(columns) <= TMEM_COLUMNS and sum(sizes) <= target.shared_bytes
-    starts = [span.dynamic.name for tile in tiles for span in tile.spans if span.dynamic]
-    return has_room and len(unpinned.union(starts)) == len(tiles) + len(starts) and not op.flags
+    columns = size = 0
+    names: list[str | int] = [*op.flags]
+    for tile in op.tiles.values():
+        storage = tile.storage
+        if isinstance(tile, SmemTile):
+            if storage.byte_offset is not None:
+                return False
+            size += tile.nbytes + SHARED_ALIGNMENT  # the gap before it, and room for an mbarrier
+        elif isinstance(tile, TmemTile):
+            columns += tile.columns + TMEM_COLUMN_ALIGNMENT
+        names.append(storage.name or id(storage))
+        for span in tile.spans:
+            if span.dynamic:
+                names.append(span.dynamic.name)
+    has_room = columns <= (TMEM_COLUMNS if target.tcgen05 else 0) and size <= target.shared_bytes
+    return has_room and len(set(names)) == len(names)
 
 
 def tile_buffers(ops: Sequence[Operation], places: Places) -> Iterator[ir.Buffer]:

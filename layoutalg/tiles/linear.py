@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
+_SWIZZLES_BY_SIZE = {(swizzle.width, swizzle.atom): swizzle for swizzle in SWIZZLES}
+
 
 class LinearTile(Tile):
     """A tile whose layout gives an `offset`, in elements."""
@@ -92,11 +94,12 @@ class SmemTile(LinearTile):
             byte_offset = _byte_offset_of(byte_offset, element)
         bits = 8 if in_bytes else element.bits
         ours = layout
-        if not isinstance(layout, Layout | None):
+        if not (layout is None or isinstance(layout, Layout)):
             layout, ours = _late.foreign_layout(layout, "shared", shape, cta_split, element)
-        plain = _layout_of(local, tiling, strides, ours)
-        if not plain.xor:
-            found: Swizzle | None = mode
+        found: Swizzle | None = mode
+        if ours is None:
+            plain = _strided(local, tiling or (), strides, _xor(mode, bits))
+        elif not (plain := _layout_of(local, tiling, strides, ours)).xor:
             plain = trusted(plain.inputs, plain.digits, offset=plain.offset, xor=_xor(mode, bits))
         elif mode == NO_SWIZZLE:
             plain, found = _recognise_swizzle(plain, bits)
@@ -226,8 +229,8 @@ def _byte_offset_of(given: Any, element: DType) -> int:
 
 
 def _swizzle_of(width: Any, atom: Any) -> Swizzle:
-    swizzle = Swizzle(16 if width is None else integer(width, "swizzle") or 16, integer(atom, "swizzle_atom"))
-    if swizzle not in SWIZZLES:
+    row = 16 if width is None else integer(width, "swizzle") or 16
+    if (swizzle := _SWIZZLES_BY_SIZE.get((row, integer(atom, "swizzle_atom")))) is None:
         raise BAD_ARGUMENT.error(
             f"there is no swizzle of {width} bytes with atoms of {atom}: the width is 32, 64, 128 or None, and the "
             "atom is 16 bytes, or 32 at width 128"
@@ -251,7 +254,10 @@ def _layout_of(
     return trusted(named.inputs, named.digits, offset=named.offset, xor=named.xor)
 
 
-def _strided(shape: tuple[int, ...], tiling: tuple[int, ...], strides: tuple[int, ...] | None) -> Layout:
+@lru_cache(maxsize=1024)  # a sweep combines few tiles in many ways
+def _strided(
+    shape: tuple[int, ...], tiling: tuple[int, ...], strides: tuple[int, ...] | None, xor: tuple[int, ...] = ()
+) -> Layout:
     rank, untiled = len(shape), len(shape) - len(tiling)
     if untiled < 0 or any(extent % block for extent, block in zip(shape[untiled:], tiling, strict=True)):
         raise TILE_LAYOUT.error(f"the shape {shape} is not a whole number of blocks of {tiling}")
@@ -265,7 +271,7 @@ def _strided(shape: tuple[int, ...], tiling: tuple[int, ...], strides: tuple[int
     digits = [
         merge((pairs[axis - len(shape)], pairs[axis]) if axis >= untiled else (pairs[axis],)) for axis in range(rank)
     ]
-    return trusted(mode_names(rank), tuple(digits))
+    return trusted(mode_names(rank), tuple(digits), xor=xor)
 
 
 def _recognise_swizzle(layout: Layout, bits: int) -> tuple[Layout, Swizzle | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import copysign, isfinite, prod
 from typing import Any, Literal, NamedTuple, Self, TypeVar
 
@@ -66,11 +67,10 @@ class Tile:
     shape: tuple[int, ...]
 
     def _fill(self, storage: Storage, recipe: Recipe, spans: tuple[Span, ...] | None = None) -> None:
-        assign = object.__setattr__
-        assign(self, "storage", storage)
-        assign(self, "recipe", recipe)
-        assign(self, "shape", storage.shape if spans is None else tuple([span.size for span in spans]))
-        assign(self, "spans", spans or tuple([Span(axis, 0, size) for axis, size in enumerate(storage.shape)]))
+        _set_storage(self, storage)
+        _set_recipe(self, recipe)
+        _set_shape(self, storage.shape if spans is None else tuple([span.size for span in spans]))
+        _set_spans(self, spans or _whole_spans(storage.shape))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a tile is immutable; use replace()")
@@ -151,12 +151,13 @@ class Tile:
 
     def __getitem__(self, key: Any) -> Self:
         indices = one_index_per_axis(key, len(self.spans))
-        if any(hasattr(index, "__index__") for index in indices):
-            self._refuse_integers(indices)
+        for index in indices:
+            if hasattr(index, "__index__"):
+                self._refuse_integers(indices)
         spans = []
         for axis, (span, index) in enumerate(zip(self.spans, indices, strict=True)):
             part = self._moving(span, index) if isinstance(index, DynamicSlice) else narrow(span, index, axis)
-            if part != span and span.axis == self.storage.cta_split:
+            if span.axis == self.storage.cta_split and part != span:
                 raise BAD_SLICE.error(f"axis {axis} is split between two CTAs, so it cannot be sliced")
             spans.append(part)
         return rebuild(type(self), self.storage, self.recipe, tuple(spans))
@@ -180,7 +181,7 @@ class Tile:
         raise TILE_INDEXED.error(message, lambda: [Fix(f"use tile[{spelt}]", view)])
 
     def _moving(self, span: Span, index: DynamicSlice) -> Span:
-        if self.memory == "registers":
+        if self.storage.memory == "registers":
             raise BAD_SLICE.error("registers cannot be addressed at run time, so a fragment takes no dynamic slice")
         if span.dynamic:
             raise BAD_SLICE.error(f"this axis already starts at {span.dynamic.name!r}; it takes one dynamic start")
@@ -221,6 +222,15 @@ class Tile:
 
     def _repr_svg_(self) -> str:
         return _late.svg(self)
+
+
+# The slots' own setters get past `Tile.__setattr__`, in half the time of `object.__setattr__`.
+_set_recipe, _set_shape, _set_spans, _set_storage = (vars(Tile)[slot].__set__ for slot in Tile.__slots__)
+
+
+@lru_cache(maxsize=512)
+def _whole_spans(shape: tuple[int, ...]) -> tuple[Span, ...]:
+    return tuple([Span(axis, 0, size) for axis, size in enumerate(shape)])
 
 
 def _source(value: Any) -> str:
@@ -296,7 +306,12 @@ def require_inside(tile: Tile) -> None:
 def may_overlap(tile: Tile) -> bool:
     """False when each stride clears all smaller ones, so that no two elements can share a place."""
     layout = tile.storage.layout
-    return interleaving(flat_digits(layout)) is not None or (bool(layout.xor) and tile.storage.swizzle is None)
+    return _interleaves(layout.digits) or (bool(layout.xor) and tile.storage.swizzle is None)
+
+
+@lru_cache(maxsize=512)
+def _interleaves(digits: tuple[Digits, ...]) -> bool:
+    return interleaving(sum(digits, ())) is not None
 
 
 def label(tile: Tile, role: str) -> str:
@@ -340,8 +355,13 @@ def over_axes(layout: Layout, shape: tuple[int, ...], optional: tuple[str, ...] 
 
 def upper_bound(layout: Layout) -> int:
     """No packed value of `layout` exceeds this. It is exact where there is no swizzle."""
-    top = bounds(flat_digits(layout), layout.offset)[1]
+    return _upper_bound(layout.digits, layout.offset, layout.xor)
+
+
+@lru_cache(maxsize=1024)
+def _upper_bound(digits: tuple[Digits, ...], offset: int, xor: tuple[int, ...]) -> int:
+    top = bounds(sum(digits, ()), offset)[1]
     changed = 0
-    for bit, image in enumerate(layout.xor[: top.bit_length()]):
+    for bit, image in enumerate(xor[: top.bit_length()]):
         changed |= image ^ (1 << bit)
     return top | ((1 << changed.bit_length()) - 1)

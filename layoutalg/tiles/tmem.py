@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from layoutalg import _late
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.layout import Digits, Layout, trusted
 from layoutalg.diagnostics.arguments import integer
 from layoutalg.diagnostics.rules.tiles import TILE_LAYOUT, TMEM_GEOMETRY
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
@@ -105,10 +106,17 @@ class TmemTile(Tile):
 
 
 def columns_of(layout: Layout) -> int:
-    if layout.xor or any(stride < 0 for axis in layout.digits for _, stride in axis):
+    if layout.xor or (bits := _bits_along_a_lane(layout.digits)) is None:
         return max(value % TMEM_LANE_STRIDE for value in layout.values()) // WORD_BITS + 1
-    steps = [(extent - 1) * (stride % TMEM_LANE_STRIDE) for axis in layout.digits for extent, stride in axis]
-    return (layout.offset % TMEM_LANE_STRIDE + sum(steps)) // WORD_BITS + 1
+    return (layout.offset % TMEM_LANE_STRIDE + bits) // WORD_BITS + 1
+
+
+@lru_cache(maxsize=512)
+def _bits_along_a_lane(digits: tuple[Digits, ...]) -> int | None:
+    """How far the digits reach. None if one runs backwards."""
+    if any(stride < 0 for axis in digits for _, stride in axis):
+        return None
+    return sum((extent - 1) * (stride % TMEM_LANE_STRIDE) for axis in digits for extent, stride in axis)
 
 
 def halves_used(layout: Layout) -> set[int]:
@@ -128,9 +136,12 @@ def _spacing(layout: Layout) -> int:
     return min([abs(stride) for axis in layout.digits for extent, stride in axis if extent > 1], default=0)
 
 
+_named = lru_cache(maxsize=512)(tmem_layout)
+
+
 def _resolve(layout: Any, shape: tuple[int, ...], element: DType, packing: int | None) -> Layout:
     if isinstance(layout, str):
-        return tmem_layout(layout, shape, element, packing)  # type: ignore[arg-type]
+        return _named(layout, shape, element, packing)
     if isinstance(layout, Tiled):
         if packing not in (None, layout.vector_length):
             raise BAD_ARGUMENT.error(f"packing={packing} contradicts the layout's vector of {layout.vector_length}")

@@ -30,7 +30,7 @@ class DynamicSlice(_DynamicSlice):
             raise BAD_ARGUMENT.error(f"a dynamic slice needs a name other than {name!r}")
         step = integer(multiple_of, "multiple_of", 1)
         last = integer(max_start, "max_start", 0) // step * step
-        return super().__new__(cls, name, integer(size, "a dynamic slice's size", 1), step, last)
+        return tuple.__new__(cls, (name, integer(size, "a dynamic slice's size", 1), step, last))
 
     @property
     def starts(self) -> range:
@@ -61,6 +61,8 @@ def one_index_per_axis(key: Any, rank: int) -> list[Any]:
     indices = list(key) if isinstance(key, tuple) and not isinstance(key, DynamicSlice) else [key]
     ellipses = [at for at, index in enumerate(indices) if index is Ellipsis]
     given = len(indices) - len(ellipses)
+    if given == rank and not ellipses:
+        return indices
     if len(ellipses) > 1:
         raise BAD_SLICE.error("a subscript can hold only one '...'")
     if given > rank:

@@ -59,11 +59,8 @@ def variant_of(op: Mma, target: Target, problems: list[Problem]) -> Variant | No
 def _placed(op: Mma, problems: list[Problem]) -> dict[str, Tile]:
     """The operands that are in the right memory, and divided between CTAs as they must be."""
     operands = {}
-    for role, (memories, split) in ROLES.items():
-        tile = getattr(op, role)
-        if tile is None:
-            continue
-        storage = tile.storage
+    for role, tile in op.tiles.items():
+        storage, (memories, split) = tile.storage, ROLES[role]
         wanted = split if op.cta_group == 2 else None
         if storage.memory not in memories:
             here, *there = (_MEMORY_NAMES.get(name, f"{name} memory") for name in (storage.memory, *memories))

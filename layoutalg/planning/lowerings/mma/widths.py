@@ -49,11 +49,11 @@ def _piece(operands: Operands, start: int, width: int) -> Piece | None:
 
 
 def _equal_pieces(operands: Operands, total: int, legal: Sequence[int]) -> list[Piece]:
-    for width in (total, total // 2):
-        if width in legal:
-            pieces = [piece for start in range(0, total, width) if (piece := _piece(operands, start, width))]
-            if len(pieces) * width == total:
-                return pieces
+    if total in legal and (whole := _piece(operands, 0, total)):
+        return [whole]
+    half, odd = divmod(total, 2)
+    if not odd and half in legal and (left := _piece(operands, 0, half)) and (right := _piece(operands, half, half)):
+        return [left, right]
     return []
 
 

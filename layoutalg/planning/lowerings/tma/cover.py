@@ -7,6 +7,7 @@ useful factors is cut in two: 1031 rows are a box of 256 x 4 rows, and a box of 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import gcd
 from typing import NamedTuple
 
 from layoutalg.algebra.tiling import Box, JointDigit
@@ -59,7 +60,7 @@ def _broken_rules(op: Copy, transfer: Transfer, piece: Box) -> Iterator[Refusal]
     """The rules that every TMA instruction keeps, with or without a map."""
     units, real, grain = transfer.units, transfer.real, transfer.units.grain
     row = piece.digits[0] if piece.digits else JointDigit(1, 1, 1)
-    strides = [*(real(digit.source) for digit in piece.digits), *(edge.real for edge in transfer.edges)]
+    strides = [real(digit.source) for digit in piece.digits] + [edge.real for edge in transfer.edges]
     if odd := [stride for stride in strides if stride % grain and stride != 1]:
         yield _in_global(rules.STRIDE, transfer, f"has a stride of {units.bytes_of(abs(odd[0]))} bytes")
     if row.target != 1 or real(row.source) != 1:
@@ -153,7 +154,7 @@ class _Search:
     def _starts_on(self, unit: int, piece: Box, by_cta: JointDigit | None) -> bool:
         """Whether the piece starts on a multiple of `unit` in shared memory, wherever it is moved."""
         moves = [slide.stride for slide in self._transfer.target_slides]
-        return not any(value % unit for value in (piece.target, by_cta.target if by_cta else 0, *moves))
+        return gcd(piece.target, by_cta.target if by_cta else 0, *moves) % unit == 0
 
     def _bulk(self, piece: Box, by_cta: JointDigit | None) -> list[Batch]:
         if not self._may_bulk or (by_cta and self._transfer.outside.nbytes > MAX_SPAN):  # a jump is alike in both CTAs

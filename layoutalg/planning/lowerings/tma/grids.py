@@ -9,7 +9,8 @@ Each dimension is as long as the tensor allows, so copies of different parts of 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import lru_cache
+from operator import add
 from typing import NamedTuple
 
 from layoutalg.algebra.digits import merge
@@ -35,7 +36,8 @@ class Grid(NamedTuple):
     address: int
 
 
-def dimension_of(stride: int, strides: Sequence[int], padded: bool) -> int | None:
+@lru_cache(maxsize=512)
+def dimension_of(stride: int, strides: tuple[int, ...], padded: bool) -> int | None:
     """The dimension that takes movements by `stride`. That of padded elements moves only by whole rows."""
     first = 1 if padded and stride % (PADDED_ROW * strides[0]) else 0
     dividing = [at for at in range(first, len(strides)) if stride % strides[at] == 0]
@@ -45,23 +47,23 @@ def dimension_of(stride: int, strides: Sequence[int], padded: bool) -> int | Non
 def grid_of(transfer: Transfer, box: Joint, packing: int, least: int, moves: list[tuple[int, int]]) -> Grid | None:
     """The box starts at `least`, plus up to `count` times each `stride` of `moves`. None if it takes too many axes."""
     padded = transfer.units.padded
-    strides = [box[0].source * packing, *(digit.source for digit in box[1:])]
-    strides += [edge.stride for edge in transfer.edges if all(digit.source != edge.stride for digit in box)]
+    strides = (box[0].source * packing, *[digit.source for digit in box[1:]])
+    strides += tuple([edge.stride for edge in transfer.edges if all(digit.source != edge.stride for digit in box)])
     for stride, _ in sorted(moves):
         if dimension_of(stride, strides, padded) is None:
-            strides.append(stride)
+            strides += (stride,)
     if len(strides) > MAX_RANK:
         return None
     if near := _placed(strides, box, packing, least, moves, padded):
         return near
     furthest_first = sorted(moves, key=lambda move: -move[0] * move[1])
     own = dict.fromkeys(stride for stride, _ in furthest_first if stride < UNREAL and stride not in strides)
-    far = _placed([*strides, *own][:MAX_RANK], box, packing, least - least % UNREAL, moves, padded)
+    far = _placed((*strides, *own)[:MAX_RANK], box, packing, least - least % UNREAL, moves, padded)
     return far and far._replace(address=far.address + least % UNREAL)
 
 
 def _placed(
-    strides: list[int], box: Joint, packing: int, least: int, moves: list[tuple[int, int]], padded: bool
+    strides: tuple[int, ...], box: Joint, packing: int, least: int, moves: list[tuple[int, int]], padded: bool
 ) -> Grid | None:
     origin, left = [0] * len(strides), least
     for at in sorted(range(len(strides)), key=strides.__getitem__, reverse=True):
@@ -69,14 +71,14 @@ def _placed(
     if padded:
         left += origin[0] % PADDED_ROW
         origin[0] -= origin[0] % PADDED_ROW
-    extents = [box[0].extent // packing, *(digit.extent for digit in box[1:]), *[1] * (len(strides) - len(box))]
-    reach = [start + extent for start, extent in zip(origin, extents, strict=True)]
+    extents = [box[0].extent // packing, *[digit.extent for digit in box[1:]], *[1] * (len(strides) - len(box))]
+    reach = list(map(add, origin, extents))
     for stride, count in moves:
         at = dimension_of(stride, strides, padded) or 0
         reach[at] += stride // strides[at] * count
     if max(reach) > _COORDINATE_LIMIT:
         return None
-    return Grid(packing, tuple(strides), tuple(extents), tuple(origin), tuple(reach), left)
+    return Grid(packing, strides, tuple(extents), tuple(origin), tuple(reach), left)
 
 
 def dims_of(transfer: Transfer, grid: Grid) -> tuple[int, ...]:

@@ -47,7 +47,7 @@ class TmaLowering(Lowering[Copy, Cover]):
     def check(self, op: Copy, setting: Setting) -> Choice[Cover]:
         unreduced = op.replace(reduce=None) if op.reduce else op
         problems = [*copy_rules.pairing_problems(op), *copy_rules.operand_problems(unreduced)]
-        problems += (rule.problem(text, partial(through_registers, op)) for rule, text in _route(op, setting.target))
+        problems += [rule.problem(text, partial(through_registers, op)) for rule, text in _route(op, setting.target)]
         if problems:
             return Choice(problems)
         covers: list[Cover] = []
@@ -59,7 +59,7 @@ class TmaLowering(Lowering[Copy, Cover]):
             covers += [] if refusals else [(transfer, batches)]
         if not covers:
             return Choice([_problem(refusal, op) for refusal in refusals])
-        return Choice([], min(covers, key=lambda cover: instructions_in(cover[1])))
+        return Choice([], covers[0] if len(covers) == 1 else min(covers, key=lambda cover: instructions_in(cover[1])))
 
     def expand(self, op: Copy, decision: Cover, setting: Setting, registers: RegisterFile) -> Expansion:
         transfer, batches = decision
@@ -100,11 +100,11 @@ def _problem(refusal: Refusal, op: Copy) -> Problem:
 
 def _route(op: Copy, target: Target) -> Iterator[tuple[Rule, str]]:
     """What TMA cannot do, whatever the strides."""
-    memories = op.src.memory, op.dst.memory
+    memories = op.src.storage.memory, op.dst.storage.memory
     if memories not in (("global", "shared"), ("shared", "global")):
         yield rules.ROUTE, "this copy goes from {} to {}".format(*memories)
         return
-    (outside, inside), is_load = sides_of(op), op.dst.memory == "shared"
+    (outside, inside), is_load = sides_of(op), memories[1] == "shared"
     storage, name = inside.storage, label(inside, "the shared tile")
     if storage.swizzle is None or outside.storage.layout.xor:
         tile = name if storage.swizzle is None else label(outside, "the global tile")

@@ -11,6 +11,7 @@ become the digits (8, 512) and (125, 2**64), and only the second is clipped.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from layoutalg.diagnostics.rules.kernels import DYNAMIC_SLICE_STEP
 from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.hardware.tensor_map import BOX_ALIGNMENT, MAX_BOX, MAX_DIM, PADDED_ALIGNMENT, PADDED_ROW
 from layoutalg.ir.operations import Copy
-from layoutalg.planning.moves import Moves, moves_of
+from layoutalg.planning.moves import Moves, moves_along
 from layoutalg.tiles import GmemTile, SmemTile, Tile
 from layoutalg.tiles.tile import is_whole, local_shape, local_spans, rebuild
 from layoutalg.tiles.views import Span
@@ -123,25 +124,26 @@ def transfer_of(op: Copy, padding: bool) -> Transfer:
     With `padding`, a load of a whole shared tile also moves the padding that the two tiles have in common.
     """
     outside, inside = sides_of(op)
-    units, targets = _units(inside), _slices(inside, local_spans(inside))
+    storage = inside.storage
+    assert storage.swizzle is not None
+    units = _units(storage.element.bits, storage.swizzle.width, storage.padded)
+    targets = _slices(inside, local_spans(inside))
     if padding:
         targets = [part._replace(size=size) for part, size in zip(targets, _padded_sizes(outside, inside), strict=True)]
     unrolled, edges = _unrolled(outside, targets, units)
-    spans = tuple([Span(s.axis, s.start, part.size, s.dynamic) for s, part in zip(outside.spans, targets, strict=True)])
-    sources = _slices(unrolled, spans)
-    offsets = outside.storage.layout.offset, inside.storage.layout.offset
-    pieces = [_joined(in_target_order(box), *offsets) for box in common_boxes(sources, targets)]
+    layout, pairs = unrolled.storage.layout, zip(outside.spans, targets, strict=True)
+    sources = [AxisSlice(layout.digits[span.axis], span.start, part.size) for span, part in pairs]
+    offsets = layout.offset, storage.layout.offset
+    pieces = [_joined(box, *offsets) for box in common_boxes(sources, targets)]
     by_cta = None if (axis := inside.cta_split) is None else _step_to_peer(sources[axis])
     return Transfer(outside, inside, unrolled, units, edges, pieces, _slides(unrolled), _slides(inside), by_cta)
 
 
-def _units(inside: SmemTile) -> Units:
-    storage = inside.storage
-    bits, swizzle = storage.element.bits, storage.swizzle
-    assert swizzle is not None
-    if storage.padded:
+@lru_cache(maxsize=64)
+def _units(bits: int, swizzle: int, padded: bool) -> Units:
+    if padded:
         return Units(bits, period(bits, 8 * PADDED_ALIGNMENT), VECTOR_BYTES, BOX_ALIGNMENT, PADDED_ROW, True)
-    row = None if swizzle.width == VECTOR_BYTES else 8 * swizzle.width // bits
+    row = None if swizzle == VECTOR_BYTES else 8 * swizzle // bits
     return Units(bits, 8 * VECTOR_BYTES // bits, 8 * VECTOR_BYTES // bits, 8 * BOX_ALIGNMENT // bits, row, False)
 
 
@@ -149,8 +151,10 @@ def _slices(tile: Tile, spans: tuple[Span, ...]) -> list[AxisSlice]:
     return [AxisSlice(tile.storage.layout.digits[span.axis], span.start, span.size) for span in spans]
 
 
+@lru_cache(maxsize=512)
 def _joined(box: Box, source: int, target: int) -> Box:
-    """The box at these offsets, with each two digits that run on in both memories made one."""
+    """The box at these offsets, in the target's order, with each two digits that run on in both memories made one."""
+    box = in_target_order(box)
     digits: list[JointDigit] = []
     for digit in box.digits:
         last = digits[-1] if digits else None
@@ -206,17 +210,21 @@ def _step_to_peer(first: AxisSlice) -> JointDigit:
 
 
 def _slides(tile: Tile) -> tuple[Slide, ...]:
-    slides = []
-    for span in tile.spans:
-        if span.dynamic and span.dynamic.max_start:
-            if (moves := moves_of(tile, span)) is None:
-                name, step = span.dynamic.name, span.dynamic.multiple_of
-                message = f"starts of {name!r} that are multiples of {step} do not move all of a view's elements alike"
-                raise Refusal(DYNAMIC_SLICE_STEP, message)
-            if stride := moves.divisor:
-                least, most = _extremes(moves)
-                slides.append(Slide(span, least, stride, (most - least) // stride))
-    return tuple(slides)
+    digits = tile.storage.layout.digits
+    slides = [_slide(digits[span.axis], span) for span in tile.spans if span.dynamic and span.dynamic.max_start]
+    return tuple([slide for slide in slides if slide.stride])
+
+
+@lru_cache(maxsize=512)  # a sweep combines few axes in many ways
+def _slide(digits: Digits, span: Span) -> Slide:
+    """Its stride is 0 if nothing moves."""
+    assert span.dynamic
+    if (moves := moves_along(digits, span)) is None:
+        name, step = span.dynamic.name, span.dynamic.multiple_of
+        message = f"starts of {name!r} that are multiples of {step} do not move all of a view's elements alike"
+        raise Refusal(DYNAMIC_SLICE_STEP, message)
+    (least, most), stride = _extremes(moves), moves.divisor
+    return Slide(span, least, stride, stride and (most - least) // stride)
 
 
 def _extremes(moves: Moves) -> tuple[int, int]:
