@@ -16,7 +16,7 @@ from benchmarks.catalogue import entries, run
 from benchmarks.measure import Row, report
 
 PACKAGES = ("numpy", "jax", "triton", "nvidia-cutlass", "tensor-layouts")
-SLOW = ("quality",)  # run only when named
+SLOW = ("checkpoint", "growth", "kernels", "large_simulation", "memory", "quality", "warps")  # run only when named
 
 
 def processor() -> str:

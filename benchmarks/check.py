@@ -58,11 +58,16 @@ def tma_verdict(case: tuple[int, int, int, int, int]) -> bool:
     return la.check(la.Copy(la.GmemTile((side, side), "f16")[row, column], tile, via="tma")).ok
 
 
-def tma_rows() -> Iterator[Row]:
+def tma_report() -> str:
+    """Apart from `rows`, whose sweep would warm the MMA's caches."""
+    return report(_tma_rows())
+
+
+def _tma_rows() -> Iterator[Row]:
     tiles = list(itertools.product(range(16, 257, 16), (64, 128, 192, 256), (32, 64, 128), (8, 16, 32, 64)))
-    mmas = sweep(len(tiles))
+    mmas = iter(sweep(2 * len(tiles)))
     for side in (1 << 10, 1 << 19):
-        cases = [((side, *tile), mma) for tile, mma in zip(tiles, mmas, strict=True)]
+        cases = [((side, *tile), next(mmas)) for tile in tiles]
         seconds = race(tma_verdict, verdict, cases, operator.eq)
         yield Row(f"build the tiles and `check` a TMA copy from a matrix of side {side:,}", "our MMA", *seconds, 1)
 
@@ -71,8 +76,7 @@ def rows() -> Iterator[Row]:
     cases = [(config, config) for config in sweep(SWEEP)]
     with tracer() as accepts:
         seconds = race(verdict, accepts, cases, operator.eq)
-    yield Row(f"build the tiles and `check` an MMA, over {len(cases):,} configurations", "JAX's tracer", *seconds, 5)
-    yield from tma_rows()
+    yield Row(f"build the tiles and `check` an MMA, over {len(cases):,} configurations", "JAX's tracer", *seconds, 10)
 
 
 if __name__ == "__main__":

@@ -242,7 +242,7 @@ def rows() -> list[Row]:
     hands = ([(case, case) for case in cases[at::10]] for at in range(10))
     rounds = [race(lambda case: la.plan(case.copy()), gluon_compile, hand, same_need_for_memory, 1) for hand in hands]
     seconds = map(statistics.mean, zip(*rounds, strict=True))
-    return [Row(f"plan and verify a 128x128 conversion, mean of {len(cases)}", "Gluon's compile", *seconds, 10)]
+    return [Row(f"plan and verify a 128x128 conversion, mean of {len(cases)}", "Gluon's compile", *seconds, 15)]
 
 
 if __name__ == "__main__":
