@@ -7,6 +7,7 @@ from . import (
     hardware as hardware,
     interop as interop,
     ir as ir,
+    modes as modes,
     planning as planning,
     scales as scales,
     sim as sim,
@@ -24,11 +25,18 @@ from .algebra import (
     contiguous_run as contiguous_run,
     cosize as cosize,
     first_difference as first_difference,
+    flat_divide as flat_divide,
+    flat_product as flat_product,
     is_injective as is_injective,
     is_surjective as is_surjective,
     left_inverse as left_inverse,
     logical_divide as logical_divide,
     logical_product as logical_product,
+    make_layout_like as make_layout_like,
+    make_ordered_layout as make_ordered_layout,
+    max_common_layout as max_common_layout,
+    max_common_vector as max_common_vector,
+    nullspace as nullspace,
     preimages as preimages,
     raked_product as raked_product,
     recast as recast,
@@ -37,6 +45,7 @@ from .algebra import (
     right_inverse as right_inverse,
     slice_layout as slice_layout,
     swizzle_xor as swizzle_xor,
+    tile_to_shape as tile_to_shape,
     tiled_divide as tiled_divide,
     tiled_product as tiled_product,
     transpose as transpose,
@@ -52,6 +61,7 @@ from .diagnostics import (
     Report as Report,
     VerificationError as VerificationError,
 )
+from .hardware.thread_values import thread_value_layout as thread_value_layout
 from .hardware.torch_tensors import to_torch as to_torch
 from .interop import from_jax as from_jax, from_triton as from_triton, to_jax as to_jax, to_triton as to_triton
 from .ir import Copy as Copy, Kernel as Kernel, Mma as Mma, Plan as Plan, ReduceLoad as ReduceLoad
@@ -74,4 +84,5 @@ from .tiles import (
     named as named,
     tmem_layout as tmem_layout,
 )
+from .tiles.partitions import from_thread_value as from_thread_value
 from .tiles.tmem_tiled import TmemTiled as TmemTiled

@@ -1,3 +1,13 @@
+from .agreement import (
+    max_common_layout as max_common_layout,
+    max_common_vector as max_common_vector,
+    nullspace as nullspace,
+)
+from .arranging import (
+    make_layout_like as make_layout_like,
+    make_ordered_layout as make_ordered_layout,
+    tile_to_shape as tile_to_shape,
+)
 from .axes import (
     broadcast as broadcast,
     reduce as reduce,
@@ -12,6 +22,8 @@ from .inverses import left_inverse as left_inverse, right_inverse as right_inver
 from .layout import Layout as Layout
 from .products import (
     blocked_product as blocked_product,
+    flat_divide as flat_divide,
+    flat_product as flat_product,
     logical_divide as logical_divide,
     logical_product as logical_product,
     raked_product as raked_product,

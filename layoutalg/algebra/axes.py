@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import prod
 from types import EllipsisType
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from layoutalg.algebra.composition_general import compose_general, output_bounds
 from layoutalg.algebra.digits import Digits, merge, places_of, restrict
@@ -21,20 +21,24 @@ from layoutalg.algebra.layout import (
     axis_names,
     is_sequence,
     mode_names,
+    modes_of,
     output_places,
     require_layout,
     trusted,
     with_inputs,
+    with_mode,
+    with_nesting,
     with_outputs,
 )
 from layoutalg.algebra.linear import from_matrix, matrix
+from layoutalg.algebra.nesting import Mode, extents, paired
 from layoutalg.diagnostics.arguments import choose, flag, integer, integers, shown, suggestion
 from layoutalg.diagnostics.rules.algebra import AXES, COORDINATE
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 
 Axis = int | str
 Side = Literal["inputs", "outputs"] | None
-Index = int | slice | EllipsisType
+Index: TypeAlias = "int | slice | EllipsisType | Sequence[Index] | None"
 
 
 def transpose(a: Layout, order: Sequence[Axis] | None = None, *, side: Side = None) -> Layout:
@@ -51,7 +55,7 @@ def transpose(a: Layout, order: Sequence[Axis] | None = None, *, side: Side = No
     if on_outputs:
         shape = output_shape(a)
         return _rearrange_outputs(a, chosen, [shape[at] for at in chosen], _kept(names, chosen))
-    return with_inputs(a, tuple(a.digits[at] for at in chosen), _kept(names, chosen))
+    return _nested_as(with_inputs(a, tuple(a.digits[at] for at in chosen), _kept(names, chosen)), a, chosen)
 
 
 def reshape(a: Layout, shape: Shape, *, side: Side = None) -> Layout:
@@ -73,18 +77,44 @@ def reshape(a: Layout, shape: Shape, *, side: Side = None) -> Layout:
     return compose_general(with_inputs(a, a.digits[::-1]), index, False, f"the array reshaped to {new}")
 
 
-def slice_layout(a: Layout, index: Index | Sequence[Index] | Mapping[str, Index]) -> Layout:
+def slice_layout(a: Layout, index: Index | Mapping[str, Index]) -> Layout:
     """The layout of part of a's inputs: `r.grid()` is `a.grid()[index]`. A mapping picks inputs by name.
 
-    An integer removes its input. A slice may have a step, but must be in range and not empty.
+    An integer removes its input. A slice may have a step, but must be in range and not empty. As in CuTe, None
+    keeps a whole mode, and an index may be nested as its mode is; each part that is kept becomes an input.
 
     >>> slice_layout(Layout.from_cute("((4,4),8):((1,32),4)"), (slice(4, 12), 3)).to_cute()
     'Sw<0,0,0> o 44 o ((4,2)):((1,32))'
     """
     require_layout(a)
     picks = _picks(a, index)
-    spans = [_span(pick, name, extent) for pick, name, extent in zip(picks, a.inputs, a.shape, strict=True)]
+    if any(isinstance(pick, tuple | list) for pick in picks):
+        pairs = [pair for mode, pick in zip(modes_of(a), picks, strict=True) for pair in _opened(mode, pick)]
+        return slice_layout(with_mode(a, [mode for mode, _ in pairs]), [pick for _, pick in pairs])
+    in_brackets = any(pick is None for pick in picks)
+    picks = [slice(None) if pick is None else pick for pick in picks]
     kept = [at for at, pick in enumerate(picks) if isinstance(pick, slice)]
+    return _nested_as(_sliced(a, picks, kept), a, kept, in_brackets)
+
+
+def _opened(mode: Mode, pick: Any) -> list[tuple[Mode, Any]]:
+    """The modes at which a nested index stops, each with its own index."""
+    if not isinstance(pick, tuple | list):
+        return [(mode, pick)]
+    return [pair for member, entry in paired(mode, pick) for pair in _opened(member, entry)]
+
+
+def _nested_as(result: Layout, a: Layout, sources: Sequence[int], in_brackets: bool = False) -> Layout:
+    """Input `k` of `result` takes the nesting of a's input `sources[k]`, if that has the same extent."""
+    modes = modes_of(a)
+    pairs = zip(sources, result.shape, strict=True)
+    nesting = tuple(extents(modes[at]) if a.shape[at] == extent else extent for at, extent in pairs)
+    is_bare = len(nesting) == 1 and isinstance(nesting[0], int) and not in_brackets
+    return with_nesting(result, nesting[0] if is_bare else nesting)
+
+
+def _sliced(a: Layout, picks: list[Any], kept: list[int]) -> Layout:
+    spans = [_span(pick, name, extent) for pick, name, extent in zip(picks, a.inputs, a.shape, strict=True)]
     names = _kept(a.inputs, kept)
     pairs = zip(a.digits, spans, strict=True)
     windows = [
@@ -123,6 +153,7 @@ def reduce(
         result = _rearrange_outputs(a, sources, [1 if at in gone else shape[at] for at in kept], _kept(names, kept))
     else:
         result = with_inputs(a, tuple(() if at in gone else a.digits[at] for at in kept), _kept(names, kept))
+        result = _nested_as(result, a, kept)
     return result if compact is None else _without_replication(result, positions((compact,), result.inputs)[0])
 
 

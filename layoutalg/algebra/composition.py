@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from layoutalg.algebra.digits import merge
-from layoutalg.algebra.layout import Layout, Tiler, is_sequence, require_layout, trusted, with_inputs
+from layoutalg.algebra.layout import (
+    Layout,
+    Tiler,
+    is_sequence,
+    lend_nesting,
+    require_layout,
+    trusted,
+    whole_mode,
+    with_mode,
+    with_nesting,
+)
+from layoutalg.algebra.nesting import extents, nest
 from layoutalg.algebra.substitution import digits_of_packed, substitute
 from layoutalg.diagnostics.arguments import flag
 
 
 def compose(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
-    """The layout `r` with `r(i) == a(b(i))`. It has b's inputs and a's outputs.
+    """The layout `r` with `r(i) == a(b(i))`. It has b's inputs and nesting, and a's outputs.
 
     b's outputs feed a's inputs by name; a lone `offset` feeds a's flat index, as in CuTe. Every value of `b` must be a
-    point of `a`, unless `extend` is set, which continues a's slowest digit as CuTe does. The result is swizzled only
+    point of `a`, unless `extend` is set, which continues a's last digit as CuTe does. The result is swizzled only
     if an operand is. An integer `n` stands for `n:1`. A sequence composes input by input, and keeps a's inputs; None
-    leaves one alone.
+    leaves one alone, and a sequence within it goes into a nested mode.
 
     >>> compose(Layout.from_cute("(6,2):(8,2)"), Layout.from_cute("(4,3):(3,1)")).to_cute()
     '((2,2),3):((24,2),8)'
@@ -27,8 +38,7 @@ def compose(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
         from layoutalg.algebra import tilers  # noqa: PLC0415 - start-up time
 
         if is_sequence(b):
-            tiled = compose(*tilers.by_mode(a, tilers.indices_by_mode(a, b, extend)))
-            return with_inputs(tiled, tiled.digits, a.inputs)
+            return _compose_by_mode(a, b, extend)
         b = tilers.as_tile(b)
     if not b.xor:
         outer = digits_of_packed(a, b)
@@ -36,7 +46,18 @@ def compose(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
             return result
     from layoutalg.algebra.composition_general import compose_general  # noqa: PLC0415 - start-up time
 
-    return compose_general(a, b, extend)
+    return with_nesting(compose_general(a, b, extend), lend_nesting(b))
+
+
+def _compose_by_mode(a: Layout, b: Tiler, extend: bool) -> Layout:
+    from layoutalg.algebra import tilers  # noqa: PLC0415 - start-up time
+
+    parts = tilers.parts_of(a, b)
+    spread, flat = tilers.spread(a, parts), list(tilers.each(parts))
+    indices = [tilers.indices_of(part, extent, extend) for part, extent in zip(flat, spread.shape, strict=True)]
+    result = compose(*tilers.by_mode(spread, parts, indices))
+    shapes = [extents(whole_mode(part.tile) if part.tile else part.mode) for part in flat]
+    return with_mode(result, tilers.filled(parts, map(nest, result.digits, shapes)), a.inputs)
 
 
 def coalesce(a: Layout, *, by_mode: bool = False) -> Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
+from layoutalg.algebra.bases import continued
 from layoutalg.algebra.digits import Digits, bounds, evaluate, grow, merge, places_of, refine, restrict, split
 from layoutalg.algebra.f2 import set_bits
 from layoutalg.algebra.fitting import Function, evaluator, fit, require_enumerable, strided
@@ -91,7 +92,7 @@ def _in_order_of_outputs(a: Layout, b: Layout) -> Layout:
 
 def _covering(a: Layout, b: Layout, extend: bool) -> Layout:
     """`a`, once it is known that every value of `b` is one of its points."""
-    digits = list(a.digits)
+    shape = list(a.shape)
     for at, (name, extent) in enumerate(zip(a.inputs, a.shape, strict=True)):
         if (at and b.radices[at - 1] <= extent) or _clearly_below(b, at, extent):
             continue
@@ -100,9 +101,8 @@ def _covering(a: Layout, b: Layout, extend: bool) -> Layout:
             limit = f"a has {extent} points" if name == "offset" else f"a's input {name!r} has extent {extent}"
             hint = "" if low < 0 else "; extend=True continues a's slowest digit, as CuTe does"
             raise OUT_OF_DOMAIN.error(f"b reaches {low if low < 0 else high}, but {limit}{hint}")
-        if high >= extent:
-            digits[at] = grow(digits[at], high + 1)
-    return with_inputs(a, tuple(digits), a.inputs)
+        shape[at] = high + 1
+    return continued(a, shape)
 
 
 def _clearly_below(b: Layout, output: int, extent: int) -> bool:

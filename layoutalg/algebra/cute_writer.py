@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from layoutalg.algebra.digits import Digits
-from layoutalg.algebra.layout import Layout, trusted
+from layoutalg.algebra.bases import vectors_of
+from layoutalg.algebra.layout import Layout, mode_names, modes_of, nesting_of, trusted, unpack, with_nesting
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix, tidy
+from layoutalg.algebra.nesting import Mode
 from layoutalg.algebra.xor import MAX_SWIZZLE_BITS, Xor, after, moves, swizzle_xor, trim
 from layoutalg.diagnostics.rules.algebra import NOT_CUTE
 
@@ -15,22 +16,44 @@ Swizzle = tuple[int, int, int]
 
 def write(layout: Layout) -> str:
     if layout.radices:
-        raise NOT_CUTE.error(
-            f"this layout has the outputs {layout.outputs}; compose a buffer's layout with it to get one offset"
-        )
+        return _with_basis_strides(layout)
     swizzle, plain = _peel_swizzle(layout) if trim(layout.xor) else (None, layout)
-    text = f"{_tree(plain.digits, 0)}:{_tree(plain.digits, 1)}"
+    text = _shape_and_stride(with_nesting(plain, nesting_of(layout)), str)
     if plain.offset:
         # CuTe has offsets only inside a composed layout, and the swizzle of no bits is the identity.
         swizzle, text = swizzle or (0, 0, 0), f"{plain.offset} o {text}"
     return "Sw<{},{},{}> o {}".format(*swizzle, text) if swizzle else text
 
 
-def _tree(modes: tuple[Digits, ...], part: int) -> str:
-    leaves = [[str(digit[part]) for digit in digits or ((1, 0),)] for digits in modes]
-    if len(leaves) == 1 and len(leaves[0]) == 1:
-        return leaves[0][0]
-    return "({})".format(",".join(mode[0] if len(mode) == 1 else f"({','.join(mode)})" for mode in leaves))
+def _with_basis_strides(layout: Layout) -> str:
+    """Text has no names, so it would lose the meaning of any axes but `d0`, `d1`, ...."""
+    is_unnamed = (layout.inputs, layout.outputs) == (mode_names(len(layout.inputs)), mode_names(len(layout.outputs)))
+    vectors = vectors_of(layout) if is_unnamed else None
+    strides = [stride for digits in vectors.digits for _, stride in digits] if vectors else []
+    if vectors is None or any(sum(map(bool, stride)) > 1 for stride in strides):
+        raise NOT_CUTE.error(
+            f"this layout has the outputs {layout.outputs}; compose a buffer's layout with it to get one offset"
+        )
+
+    def basis(stride: int) -> str:
+        return next((f"{step}@{at}" for at, step in enumerate(unpack(stride, layout.radices)) if step), "0")
+
+    text = _shape_and_stride(layout, basis)
+    if any(vectors.origin) or f"@{len(layout.radices)}" not in text:  # the origin also tells how many outputs there are
+        return f"ArithTuple({','.join(map(str, vectors.origin))}) o {text}"
+    return text
+
+
+def _shape_and_stride(layout: Layout, spell_stride: Callable[[int], str]) -> str:
+    def spelt(mode: Mode, is_stride: bool) -> str:
+        if isinstance(mode, list):
+            return f"({','.join(spelt(member, is_stride) for member in mode)})"
+        return spell_stride(mode[1]) if is_stride else str(mode[0])
+
+    modes = modes_of(layout)
+    # One input of several digits needs brackets, or it would read back as several inputs.
+    whole = modes[0] if isinstance(nesting_of(layout), int) and not isinstance(modes[0], list) else modes
+    return f"{spelt(whole, False)}:{spelt(whole, True)}"
 
 
 def _peel_swizzle(layout: Layout) -> tuple[Swizzle | None, Layout]:

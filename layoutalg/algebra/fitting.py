@@ -65,11 +65,11 @@ def fit(function: Function, what: str, swizzles: Sequence[Xor] = ()) -> Layout:
     raise no_layout(function, plain, next(early, wrong), what, any(swizzles))
 
 
-def strided(function: Function, xor: Xor = (), undo: Xor = ()) -> Layout:
+def strided(function: Function, xor: Xor = (), undo: Xor = (), *, persist: bool = False) -> Layout:
     """The only layout with this `xor`, which `undo` inverts, that can have the function's values.
 
     Once the digits so far are seen to be wrong, no more are read, and the rest have stride 0. So only its first wrong
-    point, or the first among its `probes`, is a witness.
+    point, or the first among its `probes`, is a witness. With `persist`, all are read even so.
     """
     at = (lambda index: scramble(undo, function.at(index))) if undo else function.at
     origin = last = at(0)  # `last` is what the digits so far give at their last point
@@ -81,12 +81,12 @@ def strided(function: Function, xor: Xor = (), undo: Xor = ()) -> Layout:
             run, stride = _next_digit(at, origin, place, extent)
             digits.append((run, stride))
             place, extent, last = place * run, extent // run, last + (run - 1) * stride
-            fits = at(place - 1) == last
+            fits = persist or at(place - 1) == last
         axes.append((*digits, (extent, 0)) if extent > 1 else tuple(digits))
     return trusted(function.inputs, tuple(axes), function.outputs, function.radices, origin, xor)
 
 
-def bitwise(function: Function) -> Layout | None:
+def bitwise(function: Function, *, persist: bool = False) -> Layout | None:
     """The only layout that can have the function's values if they are an XOR over the bits of the coordinates."""
     origin = function.at(0)
     widths = [(extent - 1).bit_length() for extent in function.shape]
@@ -95,7 +95,8 @@ def bitwise(function: Function) -> Layout | None:
     for place, extent, bits in zip(places, function.shape, widths, strict=False):
         for bit in range(bits):
             bases.append(function.at(place << bit) ^ origin)
-            if 2 << bit <= extent:  # the point with all these bits set exposes most other functions early
+            # The point with all these bits set exposes most other functions early.
+            if 2 << bit <= extent and not persist:
                 index, value = index + (place << bit), value ^ bases[-1]
                 if function.at(index) != value:
                     return None

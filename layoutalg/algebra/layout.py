@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, final
 
 from layoutalg import _late
 from layoutalg.algebra.digits import Digit as Digit, Digits as Digits, evaluate, extent_of, merge, sums
+from layoutalg.algebra.nesting import Mode, Nested, extents, flat_mode, index_in, leaves, members, nest
 from layoutalg.algebra.xor import scramble
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import integer, integers, require_countable, shown
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 OFFSET = ("offset",)
 MAX_VALUES = 1 << 22
 _MODE_NAMES = tuple(f"d{at}" for at in range(16))
+_NESTED_KINDS = frozenset((tuple, list, type(None)))
 _WAYS_TO_A_LAYOUT = {  # by an attribute that the mistaken argument has
     "casefold": "; Layout.from_cute reads CuTe text",
     "bind": "; its .bind(shape) is one",
@@ -36,13 +38,13 @@ _WAYS_TO_A_LAYOUT = {  # by an attribute that the mistaken argument has
 
 Point = int | tuple[int, ...]
 Shape = int | Sequence[int] | Mapping[str, int]
-Tiler: TypeAlias = "Layout | int | Sequence[Layout | int | None]"
+Tiler: TypeAlias = "Layout | int | Sequence[Tiler | None]"
 
 
 class _Parts:
     """A layout while it is being built. Filling this in and then changing its class is faster than frozen slots."""
 
-    __slots__ = ("_hash", "_shape", "digits", "inputs", "offset", "outputs", "radices", "xor")
+    __slots__ = ("_hash", "_nesting", "_shape", "digits", "inputs", "offset", "outputs", "radices", "xor")
 
     inputs: tuple[str, ...]
     digits: tuple[Digits, ...]  # one entry for each input
@@ -52,6 +54,7 @@ class _Parts:
     xor: tuple[int, ...]
     _shape: tuple[int, ...] | None
     _hash: int | None
+    _nesting: Nested | Layout | None  # a nested shape, or a layout that has it; None for the digits' own
 
 
 @final
@@ -96,8 +99,8 @@ class Layout(_Parts):
     def from_cute(text: str) -> Layout:
         """Reads CuTe text. Each top-level mode is an input, `d0`, `d1`, ..., and the one output is `offset`.
 
-        A swizzle acts on elements, or on bytes if a pointer such as `smem_ptr[16b]` follows it. The text has at most
-        4096 characters and 32 levels of nesting.
+        Basis strides such as `1@0` give the outputs `d0`, `d1`, ... instead. A swizzle acts on elements, or on bytes
+        if it belongs to a pointer such as `smem_ptr[16b]`. The text has at most 4096 characters and nests 32 deep.
 
         >>> Layout.from_cute("(4,(2,3)):(1,(4,8))")
         Layout({'d0': [(4, 1)], 'd1': [(2, 4), (3, 8)]})
@@ -105,7 +108,7 @@ class Layout(_Parts):
         return _late.read_cute(text)
 
     def to_cute(self) -> str:
-        """CuTe text that reads back with the same shape and values. It holds no names, and a swizzle is on elements.
+        """CuTe text that reads back with the same nesting and values. It has no names, and swizzles elements.
 
         >>> Layout.from_cute("Sw<3,4,3> o smem_ptr[16b](unset) o (_8,_64):(_64,_1)").to_cute()
         'Sw<3,3,3> o (8,64):(64,1)'
@@ -156,15 +159,16 @@ class Layout(_Parts):
                 size *= extent
         return size
 
-    def __call__(self, /, *coords: Point, **named: int) -> Value | Any:
+    def __call__(self, /, *coords: Nested, **named: Nested) -> Value | Any:
         """The value at a flat index (first input fastest), or at one coordinate for each input, in order or by name.
 
         It is an int if there is one output, and a tuple if there are several. The coordinates can be one tuple too.
+        Each may be nested as its mode is, as in `a(1, (0, 2))`.
         """
         value = self.packed(*coords, **named)
         return unpack(value, self.radices) if self.radices else value
 
-    def packed(self, /, *coords: Point, **named: int) -> int:
+    def packed(self, /, *coords: Nested, **named: Nested) -> int:
         """The value before it is split over the outputs. It takes the arguments of a call."""
         total = self.offset
         if len(coords) == 1 and not named and not isinstance(coords[0], tuple):
@@ -180,14 +184,17 @@ class Layout(_Parts):
                 total += evaluate(digits, coord)
         return scramble(self.xor, total) if self.xor else total
 
-    def _coordinates(self, coords: tuple[Any, ...], named: dict[str, int]) -> tuple[int, ...]:
+    def _coordinates(self, coords: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, ...]:
         if len(coords) == 1 and isinstance(coords[0], tuple):
             coords = coords[0]
         unfilled = self.inputs[len(coords) :]
         if len(coords) > len(self.inputs) or named.keys() != set(unfilled):
             given = ", ".join([*map(shown, coords), *(f"{name}={shown(value)}" for name, value in named.items())])
             raise COORDINATE.error(f"({given}) is not one coordinate for each of the inputs {self.inputs}")
-        coords = integers((*coords, *(named[name] for name in unfilled)), "the coordinates")
+        coords = (*coords, *(named[name] for name in unfilled))
+        if not _NESTED_KINDS.isdisjoint(map(type, coords)):
+            coords = tuple(map(index_in, modes_of(self), coords))
+        coords = integers(coords, "the coordinates")
         for name, coord, extent in zip(self.inputs, coords, self.shape, strict=True):
             if not 0 <= coord < extent:
                 raise COORDINATE.error(f"{name}={coord} is outside an input of extent {extent}")
@@ -262,7 +269,11 @@ class Layout(_Parts):
 
     def __reduce__(self) -> tuple[Any, ...]:
         inputs = dict(zip(self.inputs, self.digits, strict=True))
-        return Layout, (inputs, self.outputs, self.radices, self.offset, self.xor)
+        state = None if self._nesting is None else {"nesting": nesting_of(self)}
+        return Layout, (inputs, self.outputs, self.radices, self.offset, self.xor), state
+
+    def __setstate__(self, state: dict[str, Nested]) -> None:
+        object.__setattr__(self, "_nesting", state["nesting"])
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"cannot set {name!r}: a Layout is immutable")
@@ -278,12 +289,14 @@ def trusted(
     radices: tuple[int, ...] = (),
     offset: int = 0,
     xor: tuple[int, ...] = (),
+    nesting: Nested | Layout | None = None,
 ) -> Layout:
     """A layout from parts that are known to be well formed, without the constructor's checks."""
     layout: Any = _Parts()
     layout.inputs, layout.digits, layout.outputs = inputs, digits, outputs
     layout.radices, layout.offset, layout.xor = radices, offset, xor
     layout._shape = layout._hash = None
+    layout._nesting = nesting
     layout.__class__ = Layout
     return layout  # type: ignore[no-any-return]
 
@@ -312,7 +325,53 @@ def with_inputs(layout: Layout, digits: tuple[Digits, ...], names: tuple[str, ..
 
 def with_outputs(layout: Layout, outputs: tuple[str, ...] = OFFSET, radices: tuple[int, ...] = ()) -> Layout:
     """The same packed values, split over other outputs."""
-    return trusted(layout.inputs, layout.digits, outputs, radices, layout.offset, layout.xor)
+    return trusted(layout.inputs, layout.digits, outputs, radices, layout.offset, layout.xor, layout._nesting)
+
+
+def nesting_of(layout: Layout) -> Nested:
+    """The nested shape, which the digits may refine. It is an integer for one input that is not in brackets."""
+    nesting = layout._nesting
+    if isinstance(nesting, int | tuple):
+        return nesting
+    source = nesting or layout
+    is_bare = len(source.inputs) == 1 and not isinstance(source._nesting, tuple)
+    found = source.size if is_bare else extents(modes_of(source))
+    if nesting:
+        object.__setattr__(layout, "_nesting", found)
+    return found
+
+
+def lend_nesting(layout: Layout) -> Layout:
+    """`layout`, for a result to take its nesting from when that is asked for. It holds on to no other layout."""
+    if type(layout._nesting) is Layout:
+        nesting_of(layout)
+    return layout
+
+
+def modes_of(layout: Layout) -> list[Mode]:
+    """Each input's digits, with their nesting."""
+    if layout._nesting is None:
+        return list(map(flat_mode, layout.digits))
+    nesting = nesting_of(layout)
+    return list(map(nest, layout.digits, nesting if isinstance(nesting, tuple) else (nesting,)))
+
+
+def whole_mode(layout: Layout) -> Mode:
+    """The layout as one mode of a larger one."""
+    modes = modes_of(layout)
+    is_bare = len(modes) == 1 and (layout._nesting is None or isinstance(nesting_of(layout), int))
+    return modes[0] if is_bare else modes
+
+
+def with_mode(layout: Layout, whole: Mode, names: tuple[str, ...] | None = None) -> Layout:
+    """An input for each member of `whole`, with the rest of `layout`."""
+    digits = tuple(map(leaves, members(whole)))
+    names = mode_names(len(digits)) if names is None else names
+    return trusted(names, digits, layout.outputs, layout.radices, layout.offset, layout.xor, extents(whole))
+
+
+def with_nesting(layout: Layout, nesting: Nested | Layout) -> Layout:
+    return trusted(layout.inputs, layout.digits, layout.outputs, layout.radices, layout.offset, layout.xor, nesting)
 
 
 def as_modes(digits: Digits) -> tuple[Digits, ...]:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import zip_longest
 from math import gcd
+from typing import NamedTuple
 
 from layoutalg.algebra.complements import complement
 from layoutalg.algebra.composition import compose
-from layoutalg.algebra.digits import Digits
 from layoutalg.algebra.fitting import Function, fit
 from layoutalg.algebra.image import packed_bounds
 from layoutalg.algebra.layout import (
@@ -17,19 +17,32 @@ from layoutalg.algebra.layout import (
     flat_digits,
     is_sequence,
     mode_names,
+    modes_of,
+    nesting_of,
     require_layout,
     trusted,
+    whole_mode,
     with_inputs,
+    with_mode,
 )
 from layoutalg.algebra.linear import Matrix, from_matrix, matrix
-from layoutalg.algebra.tilers import as_tile, by_mode, tiles_by_mode
+from layoutalg.algebra.nesting import Mode, Nested, extents, leaves, nest
+from layoutalg.algebra.tilers import Parts, as_tile, by_mode, each, parts_of, spread
 from layoutalg.algebra.xor import width
 from layoutalg.diagnostics.arguments import flag
 from layoutalg.diagnostics.rules.algebra import OUT_OF_DOMAIN
 
-Halves = tuple[Layout, tuple[Digits, ...], tuple[Digits, ...]]  # the result, its inner modes and its outer modes
-
 _POINT = trusted((), ())
+
+
+class Halves(NamedTuple):
+    """The modes within a tile, and those that count tiles. Each operation below groups them in its own way."""
+
+    result: Layout  # for its offset, swizzle and outputs
+    inner: list[Mode]
+    outer: list[Mode]
+    zipped: list[Mode]  # each of the two as one mode
+    logical: list[Mode]
 
 
 def logical_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
@@ -62,6 +75,15 @@ def tiled_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
     return _tiled(_divide(a, b, extend))
 
 
+def flat_divide(a: Layout, b: Tiler, *, extend: bool = False) -> Layout:
+    """`tiled_divide`, with an input for each mode within a tile too.
+
+    >>> flat_divide(Layout.from_cute("(8,6):(6,1)"), (4, 3)).to_cute()
+    '(4,3,2,2):(6,1,24,3)'
+    """
+    return _flat(_divide(a, b, extend))
+
+
 def logical_product(a: Layout, b: Tiler) -> Layout:
     """Copies of `a`, arranged as `b` says: `r(i, j) == a(i) + c(b(j))`, where `c` is a's complement, with `gaps`.
 
@@ -91,6 +113,15 @@ def tiled_product(a: Layout, b: Tiler) -> Layout:
     return _tiled(_multiply(a, b))
 
 
+def flat_product(a: Layout, b: Tiler) -> Layout:
+    """`tiled_product`, with an input for each of a's modes too.
+
+    >>> flat_product(Layout.from_cute("(2,2):(1,2)"), Layout.from_cute("(3,4):(4,1)")).to_cute()
+    '(2,2,3,4):(1,2,16,4)'
+    """
+    return _flat(_multiply(a, b))
+
+
 def blocked_product(a: Layout, b: Layout) -> Layout:
     """`logical_product` with mode `k` made of a's mode `k` and then b's, so that each copy of `a` is one block.
 
@@ -98,8 +129,8 @@ def blocked_product(a: Layout, b: Layout) -> Layout:
     '((2,3),(5,4)):((5,10),(1,30))'
     """
     require_layout(b, "b")
-    result, own, copies = _multiply(a, b)
-    return _paired(a, result, own, copies)
+    halves = _multiply(a, b)
+    return _paired(a, halves.result, halves.inner, halves.outer)
 
 
 def raked_product(a: Layout, b: Layout) -> Layout:
@@ -109,73 +140,109 @@ def raked_product(a: Layout, b: Layout) -> Layout:
     '((3,2),(4,5)):((10,5),(30,1))'
     """
     require_layout(b, "b")
-    result, own, copies = _multiply(a, b)
-    return _paired(a, result, copies, own)
+    halves = _multiply(a, b)
+    return _paired(a, halves.result, halves.outer, halves.inner)
 
 
 def _logical(a: Layout, b: Tiler, halves: Halves) -> Layout:
-    return _paired(a, *halves) if is_sequence(b) else _zipped(halves)
+    return with_mode(halves.result, halves.logical, a.inputs if is_sequence(b) else None)
 
 
 def _zipped(halves: Halves) -> Layout:
-    result, inner, outer = halves
-    return with_inputs(result, (sum(inner, ()), sum(outer, ())))
+    return with_mode(halves.result, halves.zipped)
 
 
 def _tiled(halves: Halves) -> Layout:
-    result, inner, outer = halves
-    return with_inputs(result, (sum(inner, ()), *outer))
+    return with_mode(halves.result, [halves.zipped[0], *halves.outer])
 
 
-def _paired(a: Layout, result: Layout, fast: Iterable[Digits], slow: Iterable[Digits]) -> Layout:
-    digits = tuple(first + second for first, second in zip_longest(fast, slow, fillvalue=()))
-    return with_inputs(result, digits, a.inputs if len(digits) == len(a.inputs) else None)
+def _flat(halves: Halves) -> Layout:
+    return with_mode(halves.result, [*halves.inner, *halves.outer])
 
 
-def _halves(result: Layout, count: int) -> Halves:
-    return result, result.digits[:count], result.digits[count:]
+def _paired(a: Layout, result: Layout, fast: list[Mode], slow: list[Mode]) -> Layout:
+    modes: list[Mode] = [[first, second] for first, second in zip_longest(fast, slow, fillvalue=(1, 0))]
+    return with_mode(result, modes, a.inputs if len(modes) == len(a.inputs) else None)
+
+
+def _halves(result: Layout, first: Layout, second: Layout) -> Halves:
+    """`result` has the inputs of `first` and then of `second`, and takes their nesting."""
+    count = len(first.inputs)
+    modes = list(map(nest, result.digits, map(extents, modes_of(first) + modes_of(second))))
+    inner, outer = modes[:count], modes[count:]
+    zipped = [own[0] if isinstance(nesting_of(like), int) else own for own, like in ((inner, first), (outer, second))]
+    return Halves(result, inner, outer, zipped, zipped)
+
+
+def _halves_by_mode(result: Layout, parts: list[Parts], pairs: Iterator[list[Mode]]) -> Halves:
+    """`pairs` has the inner and the outer mode of each part. One that is left alone counts among the outer modes."""
+    inner: list[Mode] = []
+    outer: list[Mode] = []
+    logical: list[Mode] = []
+    for part in parts:
+        if isinstance(part, list):
+            nested = _halves_by_mode(result, part, pairs)
+            pair, both = nested.zipped, nested.logical
+        else:
+            pair = both = next(pairs)
+        inner += pair[:-1]
+        outer.append(pair[-1])
+        logical.append(both if len(pair) == 2 else pair[0])
+    return Halves(result, inner, outer, [inner, outer], logical)
 
 
 def _divide(a: Layout, b: Tiler, extend: bool) -> Halves:
     require_layout(a, "a")
     extend = flag(extend, "extend")
     if is_sequence(b):
-        return _divide_by_mode(a, [tile or _POINT for tile in tiles_by_mode(a, b)], extend)
+        return _divide_by_mode(a, parts_of(a, b), extend)
     tile = as_tile(b)
-    return _halves(compose(a, _tiles_of(tile, a.size, "a", extend), extend=extend), len(tile.inputs))
+    both, shifts = _tiles_of(tile, a.size, "a", extend)
+    return _halves(compose(a, both, extend=extend), tile, shifts)
 
 
-def _divide_by_mode(a: Layout, tiles: list[Layout], extend: bool) -> Halves:
+def _divide_by_mode(a: Layout, parts: list[Parts], extend: bool) -> Halves:
+    a = spread(a, parts)
     indices = []
-    for name, extent, tile in zip(a.inputs, a.shape, tiles, strict=True):
-        indices.append(_zipped(_halves(_tiles_of(tile, extent, f"input {name!r}", extend), len(tile.inputs))))
-    result = compose(*by_mode(a, indices))
-    return result, result.digits[::2], result.digits[1::2]
+    shapes: list[tuple[Nested, ...]] = []
+    for part, extent in zip(each(parts), a.shape, strict=True):
+        tile = part.tile or _POINT
+        both, shifts = _tiles_of(tile, extent, part.name, extend)
+        count = len(tile.inputs)
+        indices.append(with_inputs(both, (sum(both.digits[:count], ()), sum(both.digits[count:], ()))))
+        shapes.append((extents(whole_mode(tile)), nesting_of(shifts)) if part.tile else (extents(part.mode),))
+    result = compose(*by_mode(a, parts, indices))
+    halves = zip(result.digits[::2], result.digits[1::2], shapes, strict=True)
+    pairs = (list(map(nest, (inner, outer)[-len(shape) :], shape)) for inner, outer, shape in halves)
+    return _halves_by_mode(result, parts, pairs)
 
 
-def _tiles_of(tile: Layout, size: int, what: str, extend: bool) -> Layout:
-    """The tile's modes, and then those that shift it across `size` points."""
-    both = _add(tile, complement(tile, size))
+def _tiles_of(tile: Layout, size: int, what: str, extend: bool) -> tuple[Layout, Layout]:
+    """The tile's modes followed by those that shift it across `size` points; and the latter alone."""
+    shifts = complement(tile, size)
+    both = _add(tile, shifts)
     covered = packed_bounds(both)[1] + 1
     if covered > size and not extend:
         raise OUT_OF_DOMAIN.error(
             f"whole tiles cover {covered} points, but {what} has {size}; extend=True lets them run past the end"
         )
-    return both
+    return both, shifts
 
 
 def _multiply(a: Layout, b: Tiler) -> Halves:
     require_layout(a, "a")
     if not is_sequence(b):
-        return _halves(_add(a, _shifts(a, as_tile(b))), len(a.inputs))
-    result = a
-    for digits, tile in zip(a.digits, tiles := tiles_by_mode(a, b), strict=True):
-        shifts = _shifts(with_inputs(a, (digits,)), tile) if tile else _POINT
+        shifts = _shifts(a, as_tile(b))
+        return _halves(_add(a, shifts), a, shifts)
+    parts = parts_of(a, b)
+    result = spread(a, parts)
+    shapes: list[tuple[Nested, ...]] = []
+    for part in each(parts):
+        shifts = _shifts(with_inputs(a, (leaves(part.mode),)), part.tile) if part.tile else _POINT
         result = _add(result, with_inputs(shifts, (flat_digits(shifts),)))
-    result, own, copies = _halves(result, len(a.inputs))
-    # An input that is left alone counts among the outer modes.
-    pairs = [(mode, more) if tile else ((), mode) for mode, more, tile in zip(own, copies, tiles, strict=True)]
-    return result, tuple(inner for inner, _ in pairs), tuple(outer for _, outer in pairs)
+        shapes.append((extents(part.mode), extents(whole_mode(shifts))) if part.tile else (extents(part.mode),))
+    halves = zip(result.digits, result.digits[len(shapes) :], shapes, strict=False)
+    return _halves_by_mode(result, parts, (list(map(nest, (own, copies), shape)) for own, copies, shape in halves))
 
 
 def _shifts(a: Layout, b: Layout) -> Layout:

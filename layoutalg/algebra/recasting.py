@@ -6,8 +6,9 @@ from math import gcd
 
 from layoutalg.algebra.axes import Axis, positions
 from layoutalg.algebra.digits import Digits, extent_of, merge, split
-from layoutalg.algebra.layout import Layout, require_layout, trusted
+from layoutalg.algebra.layout import Layout, modes_of, nesting_of, require_layout, trusted, with_nesting
 from layoutalg.algebra.linear import from_matrix, matrix
+from layoutalg.algebra.nesting import Mode, Nested, extents, leaves
 from layoutalg.algebra.xor import is_power_of_two, trim
 from layoutalg.diagnostics.arguments import integer
 from layoutalg.diagnostics.rules.algebra import RECAST
@@ -28,11 +29,30 @@ def recast(a: Layout, old_bits: int, new_bits: int, *, axis: Axis | None = None)
     chosen = None if axis is None else positions((axis,), a.inputs)[0]
     if old_bits == new_bits:
         return a
+    modes, is_bare = modes_of(a), isinstance(nesting_of(a), int)
     if a.xor and (found := matrix(a)):
         a = from_matrix(found, a.inputs, a.shape, a.outputs, a.radices)
     at, place = _unit_stride(a) if chosen is None else (chosen, 1)
     unit = gcd(old_bits, new_bits)
-    return _widen(_narrow(a, at, place, old_bits // unit), at, place, new_bits // unit)
+    result = _widen(_narrow(a, at, place, old_bits // unit), at, place, new_bits // unit)
+    nesting = [_rescaled(mode, place, old_bits, new_bits) if k == at else extents(mode) for k, mode in enumerate(modes)]
+    return result if is_bare else with_nesting(result, tuple(nesting))
+
+
+def _rescaled(mode: Mode, place: int, old_bits: int, new_bits: int) -> Nested:
+    """The mode's extents, where those from `place` on count new elements. A new one may use up several extents."""
+    before = after = 1
+
+    def scaled(part: Mode) -> Nested:
+        nonlocal before, after
+        if isinstance(part, list):
+            return tuple(map(scaled, part))
+        before *= part[0]
+        reach = before if before <= place < extent_of(leaves(mode)) else max(before * old_bits // new_bits, after)
+        extent, after = reach // after, reach
+        return extent
+
+    return scaled(mode)
 
 
 def _unit_stride(a: Layout) -> tuple[int, int]:

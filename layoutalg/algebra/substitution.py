@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from layoutalg.algebra.digits import Digits, merge
-from layoutalg.algebra.layout import OFFSET, Layout, trusted
+from layoutalg.algebra.layout import OFFSET, Layout, lend_nesting, trusted
 
 
 def digits_of_packed(a: Layout, b: Layout) -> Digits | None:
@@ -57,4 +57,4 @@ def substitute(a: Layout, outer: Digits, b: Layout) -> Layout | None:
             else:
                 return None
         result.append(tuple(pieces))
-    return trusted(b.inputs, tuple(result), a.outputs, a.radices, offset, a.xor)
+    return trusted(b.inputs, tuple(result), a.outputs, a.radices, offset, a.xor, lend_nesting(b))

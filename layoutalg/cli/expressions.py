@@ -30,6 +30,7 @@ _ARITHMETIC: dict[type[ast.operator], Callable[[int, int], int]] = {
     ast.Pow: operator.pow,
 }
 _NOT_PYTHON = re.compile(r"#\w|\w<\d+x|<\w*Layout\.|(?:Reduced|Parameterized)Layout\(|Transform\(")
+_MAYBE_CUTE = re.compile(r"\)\s*:\s*\(|(?:=|\so)\s*_?\d+\s*:|Layout\s*<")
 _MAX_BITS = 64
 _MAX_CHARACTERS = 1 << 21  # without white space
 _MAX_PARTS = 1 << 18  # of one value, with every name written out
@@ -57,6 +58,10 @@ def evaluate(text: str) -> Any:
     TmemTile((128, 64), 'f32')[64:128, :].T
     """
     reader, value, script = _Reader(), None, tidy(text)
+    if _MAYBE_CUTE.search(script):
+        from layoutalg.cli.pasted_cute import with_cute_quoted  # noqa: PLC0415 - start-up time
+
+        script = with_cute_quoted(script)
     if _NOT_PYTHON.search(script):
         from layoutalg.cli.pasted_layouts import lifted  # noqa: PLC0415 - start-up time
 

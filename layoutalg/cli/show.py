@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import layoutalg as la
+from layoutalg.algebra.cute_reader import is_cute
 from layoutalg.cli import dump_listing, files, output
 from layoutalg.cli.expressions import evaluate, tidy
 from layoutalg.diagnostics.rules.cli import USAGE
@@ -29,13 +30,13 @@ def drawable_in(text: str, target: str) -> Any:
     text = tidy(text).strip()
     if _NAME.fullmatch(text):
         return la.named(text) if is_name(text) else text
-    if _CUTE.match(text) and not is_foreign(text):
+    if is_cute(text) or (_CUTE.match(text) and not is_foreign(text)):
         return la.Layout.from_cute(text)
     value = evaluate(text)
     if is_foreign(value):
         return value
     if isinstance(value, str):
-        return la.Layout.from_cute(value) if _CUTE.match(value) else la.named(value)
+        return la.Layout.from_cute(value) if is_cute(value) or _CUTE.match(value) else la.named(value)
     if isinstance(value, list):
         value = Kernel(value)
     return la.plan(value, target=target) if isinstance(value, Operation | Kernel) else value
@@ -92,6 +93,7 @@ def show(
       layoutalg show WGMMA --shape 64x16
       layoutalg show WGMMA WGMMA_TRANSPOSED
       layoutalg show "Sw<2,0,2> o (4,4):(4,1)"
+      layoutalg show "((4,8),(2,2)):((32,1),(16,8))" --shape 16x8
       layoutalg show "#ttg.swizzled_shared<{vec = 8, perPhase = 1, maxPhase = 8, order = [1, 0]}>"
       layoutalg show "metadata_tile('tmem', m=128, k=128, a_dtype='bf16')" -o metadata.svg
     """

@@ -24,6 +24,8 @@ _FUNCTIONS = {
         "compose coalesce complement right_inverse left_inverse transpose reshape broadcast reduce recast",
         "logical_divide zipped_divide tiled_divide logical_product zipped_product tiled_product",
         "blocked_product raked_product slice_layout swizzle_xor from_triton",
+        "flat_divide flat_product tile_to_shape make_ordered_layout make_layout_like nullspace max_common_layout",
+        "from_thread_value",
         "planning.allocate planning.bank_conflicts",
     )
     for path in names.split()

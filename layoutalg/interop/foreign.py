@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from layoutalg.algebra.cute_reader import is_cute
 from layoutalg.algebra.layout import Layout
 from layoutalg.diagnostics.arguments import shown
 from layoutalg.diagnostics.rules.foreign import LAYOUT_TEXT
@@ -20,6 +21,7 @@ from layoutalg.interop.mosaic_text import Transforms, value_of
 from layoutalg.interop.pasted import ATTRIBUTE, TYPE, Pasted
 from layoutalg.interop.terms import Shaped, Term, term_of
 from layoutalg.tiles import Fragment, RegisterLayout, SmemTile, Tile, Tiled, TmemTile
+from layoutalg.tiles.partitions import from_thread_value
 from layoutalg.tiles.tile import shapes_of
 from layoutalg.tiles.tiling import Tiling
 from layoutalg.tiles.tmem_tiled import in_tmem
@@ -47,7 +49,7 @@ class Typed(NamedTuple):
 def is_foreign(obj: Any) -> bool:
     """Whether `obj` is for `read`. A name and CuTe's text are not."""
     if isinstance(obj, str):
-        return bool(_PRINTED.search(obj))
+        return bool(_PRINTED.search(obj)) and not is_cute(obj)
     if type(obj) in (tuple, list):
         return bool(obj) and all(type(part) not in (tuple, list) and is_foreign(part) for part in obj)
     return type(obj).__module__.startswith(("jax", "triton"))
@@ -106,6 +108,8 @@ def for_tile(given: Any, memory: str, shape: Shape, cta_split: int | None, eleme
     """What a tile's `repr` shows for the layout that it was `given`, and our form of that layout."""
     if memory in ("shared", "global") and isinstance(given, str) and not is_foreign(given):
         return (layout := Layout.from_cute(given)), layout
+    if memory == "registers" and isinstance(given, str) and is_cute(given):
+        return given, from_thread_value(given, shapes_of(shape, cta_split)[1])
     if not isinstance(given, str) and not is_foreign(given):
         rule = TILE_LAYOUT if memory in ("shared", "global") else BAD_ARGUMENT
         raise rule.error(f"{shown(given)} is not a layout, the name of one, or a JAX layout or one of Triton's")

@@ -47,7 +47,9 @@ def assert_same_layout(actual: Any, expected: Any, *, names: bool = True) -> Non
       actual:   Layout({'d0': [(4, 1)], 'd1': [(4, 4)]})
       expected: Layout({'d0': [(4, 1)], 'd1': [(2, 4), (2, 9)]})
     """
-    a, b = _layout(actual), _layout(expected)
+    other = _layout(expected if is_sequence(actual) else actual)
+    like = other if isinstance(other, Layout) else None
+    a, b = _layout(actual, like), _layout(expected, like)
     both_named = isinstance(a, Layout) and isinstance(b, Layout)
     if flag(names, "names") and both_named and (a.inputs, a.outputs) != (b.inputs, b.outputs):
         fault = f"the layouts have different axes: {a.inputs} -> {a.outputs} != {b.inputs} -> {b.outputs}"
@@ -102,11 +104,11 @@ def assert_inverse(layout: Any, inverse: Any, side: Literal["both", "left", "rig
             raise AssertionError(f"not a {name} inverse: {fault}\n  layout:  {a!r}\n  inverse: {r!r}")
 
 
-def _layout(value: Any) -> Subject:
+def _layout(value: Any, like: Layout | None = None) -> Subject:
     if is_sequence(value):
         from layoutalg.testing.tabulated import Tabulated  # noqa: PLC0415 - loads NumPy
 
-        return Tabulated(value)
+        return Tabulated(value, like)
     found: Layout = Layout.from_cute(value) if isinstance(value, str) else getattr(value, "layout", value)
     require_layout(found, "what is not CuTe text, a tile or a table")
     return found

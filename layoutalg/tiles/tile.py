@@ -22,6 +22,7 @@ from layoutalg.diagnostics.rules.tiles import (
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
 from layoutalg.hardware.dtypes import DType
 from layoutalg.hardware.memory import Swizzle
+from layoutalg.tiles.partitions import unpartitioned
 from layoutalg.tiles.views import DynamicSlice, Span, narrow, one_index_per_axis, subscript
 
 Memory = Literal["registers", "shared", "global", "multimem", "tmem"]
@@ -338,6 +339,8 @@ def shapes_of(shape: Any, cta_split: Any) -> tuple[tuple[int, ...], tuple[int, .
 
 def over_axes(layout: Layout, shape: tuple[int, ...], optional: tuple[str, ...] = ()) -> Layout:
     """A user's memory layout with its inputs named d0, d1, ..., once it is seen to cover `shape`."""
+    if len(layout.inputs) > len(shape) and layout.inputs == mode_names(len(layout.inputs)):
+        layout = unpartitioned(layout, shape) or layout
     names = mode_names(len(shape))
     digits: dict[str, Digits] = dict(zip(layout.inputs, layout.digits, strict=True))
     extra = tuple(name for name in optional if name in digits)

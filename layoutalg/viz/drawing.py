@@ -13,12 +13,13 @@ from layoutalg.algebra.layout import Layout, mode_names
 from layoutalg.diagnostics.arguments import integer, integers, shown
 from layoutalg.diagnostics.problems import LayoutError
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.hardware.memory import THREADS, TMEM_AXES
+from layoutalg.hardware.memory import LANES, THREADS, TMEM_AXES
 from layoutalg.interop.encodings.base import Encoding
 from layoutalg.interop.foreign import Typed, is_foreign, read, tile_in
 from layoutalg.interop.mosaic_text import Transforms
 from layoutalg.tiles.fragment import Fragment
 from layoutalg.tiles.named_layouts import layout_names, named
+from layoutalg.tiles.partitions import from_thread_value
 from layoutalg.tiles.recovery import shape_of
 from layoutalg.tiles.registers import INPUTS, RegisterLayout, Strided, Tiled
 from layoutalg.tiles.tile import Tile
@@ -41,13 +42,14 @@ def picture(obj: Any, shape: Sequence[int] | None = None, *, window: Window | No
     """The picture of a layout, a tile, a plan, an allocation or a report of bank conflicts.
 
     A register layout, a `Tiling`, or JAX's or Triton's layout is drawn on `shape`: by default the smallest it fits.
+    With a `shape`, a CuTe layout is taken as (thread, value), and drawn on that tile.
     `window` chooses the rows and columns that are labelled, as in `window=np.s_[64:96, :16]`.
 
     >>> print(picture(Layout.from_cute("(2,3):(3,1)")).text().splitlines()[-3])
     1 3 4 5
     """
     obj = _ours(obj)
-    if shape is not None and not isinstance(obj, _ForManyShapes):
+    if shape is not None and not isinstance(obj, _ForManyShapes) and not _is_thread_value(obj):
         raise BAD_ARGUMENT.error(f"shape= is for register layouts and tilings; a {type(obj).__name__} has its own")
     return _framed(_draw(obj, shape), window)
 
@@ -58,8 +60,9 @@ def difference(a: Any, b: Any, shape: Sequence[int] | None = None, *, window: Wi
     title = f"From {_name(a)} to {_name(b)}"
     shapes = [side.shape for side in map(_as_tile, (a, b)) if isinstance(side, Tile)]
     default = shapes[0] if shapes else _smallest_shape(a, b)
+    has_tile = shape is not None or any(isinstance(side, Fragment) for side in (a, b))
     shape = default if shape is None else integers(shape, "the shape", minimum=1)
-    a, b = (_as_tile(_on(side, shape)) for side in (a, b))
+    a, b = (_as_tile(_on(side, shape) if has_tile or not isinstance(side, Layout) else side) for side in (a, b))
     if isinstance(a, Fragment) and isinstance(b, Fragment):
         return _framed(moves_picture(a, b, title), window)
     a, b = (side.layout if isinstance(side, Tile) else side for side in (a, b))
@@ -92,10 +95,15 @@ def _ours(obj: Any) -> Any:
     return obj
 
 
+def _is_thread_value(obj: Any) -> bool:
+    """Whether `obj` could be CuTe's map from whole warps of threads, and their values, to a tile."""
+    return isinstance(obj, Layout) and obj.inputs[:2] == mode_names(2) and obj.shape[0] % LANES == 0
+
+
 def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
     if isinstance(obj, Picture):
         return obj
-    if isinstance(obj, _ForManyShapes):
+    if isinstance(obj, _ForManyShapes) or (shape is not None and _is_thread_value(obj)):
         shape = _smallest_shape(obj) if shape is None else integers(shape, "the shape", minimum=1)
         return attrs.evolve(_draw(_on(obj, shape), None), title=f"{_name(obj)} on {shape}")
     if isinstance(obj, Layout):
@@ -112,6 +120,8 @@ def _draw(obj: Any, shape: Sequence[int] | None) -> Picture:
 
 def _on(obj: Any, shape: Sequence[int]) -> Any:
     """A rule for many shapes, applied to one. Only the number of elements in a cell matters, not their type."""
+    if _is_thread_value(obj):
+        return Fragment(tuple(shape), "u32", from_thread_value(obj, shape))
     if isinstance(obj, Encoding):
         return tile_in(obj, tuple(shape))
     if isinstance(obj, Transforms):

@@ -85,7 +85,7 @@ def test_the_32_byte_swizzle_moves_element_4_0_to_72():
         ("Layout<Shape<_4,_8>,LayoutRight>", "found 'LayoutRight>'"),
         ("(4,(2,3)):(1,4)", r"shape \(2,3\) and the stride 4 are not nested alike"),
         ("(4,0):(1,4)", "at least 1, not 0"),
-        ("(4,8):(_1@0,_1@1)", "1@0 are not read"),
+        ("(4,8):(_1@0@1,_1@1)", "1@0@1 are not read"),
         ("(?,8):(1,4)", "dynamic"),
         ("Sw<3,0,1> o 8:1", "overlap"),
         ("Sw<3,999999999,3> o 8:1", "reaches past bit"),
@@ -116,3 +116,50 @@ def test_a_swizzle_is_found_in_bases():
 def test_several_outputs_have_no_text():
     with pytest.raises(la.LayoutError, match=r"not-expressible-in-cute.*\('d0', 'd1'\)"):
         la.named("WGMMA").bind((64, 8)).to_cute()
+
+
+OPERAND = "((_128,_16),_1,_4):((_64,_1),_0,_16)"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"sA: Sw<3,4,3>_smem_ptr[16b](0x7f4c00000400) o {OPERAND}",
+        f"// tCsA:\tSw<3,4,3>_smem_ptr[16b](SMEM_ADDR_A) o {OPERAND}",
+        f"sA_layout = Sw<3,4,3> o smem_ptr[16b](0x...) o {OPERAND};",
+        f"smem_ptr[16b](0x7f4c00000400) o Sw<3,3,3> o _0 o {OPERAND}:",
+        f"tensor<ptr<f16, smem, align<1024>, S<3,4,3>> o {OPERAND}>",
+        f">>> sA: tensor<ptr<bf16, smem, align<1024>> o S<3,3,3> o 0 o {OPERAND}>",
+        f'!cute.composed_layout<"S<3,3,3> o 0 o {OPERAND}">',
+        f'!cute.memref<f16, smem, align<1024>, S<3,4,3>, "{OPERAND}">',
+        f"Sw<3,3,3> o {OPERAND}{{}}  // K-major",
+    ],
+)
+def test_the_prints_of_a_tensor_are_read(text):
+    assert cute(text).to_cute() == "Sw<3,3,3> o ((128,16),1,4):((64,1),0,16)"
+
+
+@pytest.mark.parametrize(
+    ("text", "plain"),
+    [
+        ("Layout<Shape<_4,_8>,Stride<_m1,_4>>{}", "(4,8):(-1,4)"),
+        ("using L = cute::Layout<cute::Shape<cute::_4,_8>, Stride<_8,_1>>;", "(4,8):(8,1)"),
+        ("make_layout(make_shape(Int<4>{}, 8), make_stride(_8{}, 1))", "(4,8):(8,1)"),
+        ("cute.make_layout((4, 8), stride=(8, 1))", "(4,8):(8,1)"),
+        ("tCtAcc: tmem_[32b](0x0000.0000) o (_128,_8):(_65536,_1)", "(128,8):(65536,1)"),
+        ("tCrA:   UMMA::DescriptorIterator o (_1,_4):(_0,_2)", "(1,4):(0,2)"),
+        ("gA: ArithTuple(_0,0) o (_8,_4):(_1@1,_1@0)", "(8,4):(1@1,1@0)"),
+        ("tensor<(0,0) o (8,4):(1@1,1@0)>", "(8,4):(1@1,1@0)"),
+        ("32:2 o 3 o (2,4):(1,2)", "Sw<0,0,0> o 6 o (2,4):(2,4)"),
+    ],
+)
+def test_other_prints_are_read(text, plain):
+    assert cute(text).to_cute() == plain
+
+
+@pytest.mark.parametrize(
+    "text", ["N: 1", "M:1", "(4,8):", "(4,8):(1@0,4)", "(2,2):(1@0,-1@1)", "tensor<ptr<f16, smem> o 8:1"]
+)
+def test_a_print_that_is_cut_short_or_unclear_is_refused(text):
+    with pytest.raises(la.LayoutError, match="cute-text"):
+        cute(text)

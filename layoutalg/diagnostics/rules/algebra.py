@@ -89,9 +89,16 @@ CUTE_TEXT = Rule(
 NOT_CUTE = Rule(
     "not-expressible-in-cute",
     "layoutalg",
-    "CuTe text has one integer output, and one swizzle that XORs a field of bits into another",
+    "CuTe text has one offset under one swizzle that XORs a field of bits into another, or unnamed coordinates",
     failing='la.Layout({"i": [(8, 1)]}, xor=(1, 3, 7)).to_cute()',
     passing='la.Layout({"i": [(8, 1)]}, xor=(1, 2, 5)).to_cute()',
+)
+INSTRUCTION_FORM = Rule(
+    "instruction-form",
+    "layoutalg",
+    "thread-value layouts are described for PTX's forms of mma.sync and wgmma, and for m8n8 ldmatrix and stmatrix",
+    failing='la.thread_value_layout("mma.sync.aligned.m16n8k32.row.col.f32.f16.f16.f32", "a")',
+    passing='la.thread_value_layout("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "a")',
 )
 NOT_TRITON = Rule(
     "not-expressible-in-triton",

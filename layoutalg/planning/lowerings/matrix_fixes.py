@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from layoutalg.algebra.layout import trusted
+from layoutalg.algebra.xor import trim
 from layoutalg.diagnostics import LayoutError
-from layoutalg.hardware.memory import VECTOR_BYTES, round_up
+from layoutalg.hardware.memory import SWIZZLES, VECTOR_BYTES, Swizzle, round_up
 from layoutalg.tiles import SmemTile, Tile
 from layoutalg.tiles.tile import label, view_like
 
@@ -27,6 +29,32 @@ def rebuilt(tile: Tile, role: str, **changes: Any) -> Iterator[Change]:
     """`tile` with other arguments, if it was built by a call that has them."""
     spelt = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in changes.items())
     return attempt(f"build {label(tile, role)} with {spelt}", tile.replace, **changes)
+
+
+def _swizzle_on_bytes(tile: Tile) -> Swizzle | None:
+    """The hardware swizzle that the tile's XOR map would be on bytes. CuTe prints both kinds as `S<3,4,3>`."""
+    xor = trim(tile.storage.layout.xor)
+    return next((swizzle for swizzle in SWIZZLES if tile.storage.swizzle is None and swizzle.xor(8) == xor), None)
+
+
+def bytes_hint(tile: Tile) -> str:
+    """What to add when a tile's XOR map is refused."""
+    swizzle = _swizzle_on_bytes(tile)
+    return (
+        f"; it acts on elements here, and is the {swizzle.width}-byte swizzle if it is meant on bytes"
+        if swizzle
+        else ""
+    )
+
+
+def swizzled_on_bytes(tile: Tile, role: str) -> Iterator[Change]:
+    if swizzle := _swizzle_on_bytes(tile):
+        own = tile.storage.layout
+        options = {"swizzle": swizzle.width} | ({"swizzle_atom": swizzle.atom} if swizzle.atom != VECTOR_BYTES else {})
+        plain = trusted(own.inputs, own.digits, offset=own.offset)
+        spelt = ", ".join(f"{name}={value}" for name, value in options.items())
+        description = f'swizzle bytes: build {label(tile, role)} with layout="{plain.to_cute()}", {spelt}'
+        yield from attempt(description, tile.replace, layout=plain, **options)
 
 
 def realigned(tile: Tile, role: str) -> Iterator[Change]:

@@ -14,7 +14,15 @@ from layoutalg.hardware.dtypes import DTYPES
 from layoutalg.hardware.kinds import KINDS, MAX_N, DataPath, Kind
 from layoutalg.hardware.memory import TMEM_AXES, TMEM_LANE_STRIDE, TMEM_RADICES, VECTOR_BYTES, WORD_BITS
 from layoutalg.ir.operations import Mma
-from layoutalg.planning.lowerings.matrix_fixes import Change, attempt, block_options, blocked, realigned, rebuilt
+from layoutalg.planning.lowerings.matrix_fixes import (
+    Change,
+    attempt,
+    block_options,
+    blocked,
+    realigned,
+    rebuilt,
+    swizzled_on_bytes,
+)
 from layoutalg.planning.lowerings.mma.roles import ROLES, extents_of, kind_of, path_of
 from layoutalg.tiles import SmemTile, Tile, TmemTile
 from layoutalg.tiles.tile import is_whole, label
@@ -45,6 +53,7 @@ def other_layouts(op: Mma, role: str) -> Iterator[Fix]:
 
 
 def _in_shared(tile: Tile, role: str, kind: Kind) -> Iterator[Change]:
+    yield from swizzled_on_bytes(tile, role)
     yield from realigned(tile, role)
     depth_axis, padded = int(role == "a"), kind.slot_bits == 8
     strides = [tile.storage.layout.digits[span.axis][:1] for span in tile.spans]

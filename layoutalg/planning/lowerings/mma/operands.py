@@ -18,6 +18,7 @@ from layoutalg.hardware.memory import NO_SWIZZLE
 from layoutalg.ir.operations import Mma
 from layoutalg.planning.lowerings import matrices
 from layoutalg.planning.lowerings.matrices import AxisBlocks, Blocks, block_shape, describe
+from layoutalg.planning.lowerings.matrix_fixes import bytes_hint
 from layoutalg.planning.lowerings.mma import fixes
 from layoutalg.planning.lowerings.mma.roles import axis_of
 from layoutalg.tiles import Tile
@@ -52,7 +53,8 @@ class SharedOperand(Operand):
         swizzle, bits = storage.swizzle, storage.element.bits
         self.form = matrix_form(swizzle or NO_SWIZZLE, mn_major, kind.slot_bits)
         if swizzle is None:
-            self.report(descriptors.SMEM_LAYOUT, f"the XOR map of {self.name} is none of the hardware's swizzles")
+            message = f"the XOR map of {self.name} is none of the hardware's swizzles{bytes_hint(tile)}"
+            self.report(descriptors.SMEM_LAYOUT, message)
         elif bits < 8 and storage.padded != (kind.slot_bits == 8):
             has, wants = ("padded", "packed") if storage.padded else ("packed", "padded")
             hint = "" if kind.scales else "; the mxf4 kinds, which read it packed, take a_scale and b_scale"

@@ -25,6 +25,7 @@ from layoutalg.hardware.matrices import COPY_SHAPES, CopyShape, MatrixForm, matr
 from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE, WORD_BITS
 from layoutalg.ir.operations import Copy
 from layoutalg.planning.lowerings.matrices import Blocks, Fault, address_faults, block_shape, depth_stride, describe
+from layoutalg.planning.lowerings.matrix_fixes import bytes_hint
 from layoutalg.planning.lowerings.tmem_copy import fixes
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label, local_spans
@@ -75,7 +76,7 @@ def _storage_faults(op: Copy, layout: Layout | None) -> list[Fault]:
     src, dst = label(op.src, "the source"), label(op.dst, "the destination")
     unreadable, unwritable = partial(Fault, descriptors.SMEM_LAYOUT), partial(Fault, rules.COPY_COLUMNS)
     if source.swizzle is None:
-        faults.append(unreadable(f"the XOR map of {src} is none of the hardware's swizzles"))
+        faults.append(unreadable(f"the XOR map of {src} is none of the hardware's swizzles{bytes_hint(op.src)}"))
     elif source.swizzle.atom == 32:
         faults.append(unreadable(f"{src} has 32-byte swizzle atoms, and a copy reads it as K-major"))
     if layout is None:

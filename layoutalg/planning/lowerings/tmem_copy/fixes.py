@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from layoutalg.diagnostics import Fix
 from layoutalg.hardware.memory import VECTOR_BYTES, WORD_BITS, round_up
 from layoutalg.ir.operations import Copy
-from layoutalg.planning.lowerings.matrix_fixes import Change, attempt, blocked, realigned, rebuilt
+from layoutalg.planning.lowerings.matrix_fixes import Change, attempt, blocked, realigned, rebuilt, swizzled_on_bytes
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label
 
@@ -17,7 +17,12 @@ _FORMAT = ("a_dtype", "k", "kind", "folded", "atom_rows")
 
 def candidates(op: Copy) -> Iterator[Fix]:
     src, dst = op.src, op.dst
-    sources = [*_nearest_strides(src), *realigned(src, "the source"), *_reformatted(src, dst)]
+    sources = [
+        *swizzled_on_bytes(src, "the source"),
+        *_nearest_strides(src),
+        *realigned(src, "the source"),
+        *_reformatted(src, dst),
+    ]
     if _STRIDES[0] not in src.recipe.arguments:
         sources += blocked(src, "the source", 1, dst.storage.padded)
     for description, tile in sources:
