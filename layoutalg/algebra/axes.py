@@ -19,6 +19,7 @@ from layoutalg.algebra.layout import (
     Layout,
     Shape,
     axis_names,
+    has_own_nesting,
     is_sequence,
     mode_names,
     modes_of,
@@ -106,6 +107,8 @@ def _opened(mode: Mode, pick: Any) -> list[tuple[Mode, Any]]:
 
 def _nested_as(result: Layout, a: Layout, sources: Sequence[int], in_brackets: bool = False) -> Layout:
     """Input `k` of `result` takes the nesting of a's input `sources[k]`, if that has the same extent."""
+    if not has_own_nesting(a) and len(sources) != 1:
+        return result
     modes = modes_of(a)
     pairs = zip(sources, result.shape, strict=True)
     nesting = tuple(extents(modes[at]) if a.shape[at] == extent else extent for at, extent in pairs)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from layoutalg.algebra.bases import Vectors
 from layoutalg.algebra.composition import compose
 from layoutalg.algebra.layout import Layout, mode_names, trusted, with_nesting
-from layoutalg.algebra.nesting import MAX_NESTING, Nested
+from layoutalg.algebra.nesting import MAX_NESTING, Nested, is_implied
 from layoutalg.algebra.xor import Xor, after, is_power_of_two, swizzle_xor, width
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import shown
@@ -126,7 +126,8 @@ def _read_layout(reader: _Reader) -> Layout:
             raise CUTE_TEXT.error("a swizzle acts on one offset, and basis strides give coordinates")
         return with_nesting(_with_bases(modes, origin), nesting)
     digits = tuple(tuple((extent, step) for extent, step in mode if isinstance(step, int)) for mode in modes)
-    return trusted(mode_names(len(modes)), digits, offset=sum(origin), xor=xor, nesting=nesting)
+    kept = None if is_implied(nesting) else nesting
+    return trusted(mode_names(len(modes)), digits, offset=sum(origin), xor=xor, nesting=kept)
 
 
 def _with_bases(modes: list[list[tuple[int, int | _Basis]]], origin: list[int]) -> Layout:

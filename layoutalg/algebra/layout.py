@@ -341,6 +341,10 @@ def nesting_of(layout: Layout) -> Nested:
     return found
 
 
+def has_own_nesting(layout: Layout) -> bool:
+    return layout._nesting is not None
+
+
 def lend_nesting(layout: Layout) -> Layout:
     """`layout`, for a result to take its nesting from when that is asked for. It holds on to no other layout."""
     if type(layout._nesting) is Layout:

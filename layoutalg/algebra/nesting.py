@@ -42,6 +42,14 @@ def extents(mode: Mode, depth: int = 0) -> Nested:
     return tuple([extents(member, depth + 1) for member in mode])
 
 
+def is_implied(shape: Nested) -> bool:
+    """Whether the inputs' digits alone give this shape, so that a layout need not keep it."""
+    if not isinstance(shape, tuple):
+        return True
+    groups = [mode for mode in shape if isinstance(mode, tuple)]
+    return len(shape) != 1 and all(len(group) > 1 and tuple not in map(type, group) for group in groups)
+
+
 def size_of(shape: Nested) -> int:
     return prod(map(size_of, shape)) if isinstance(shape, tuple) else shape
 
