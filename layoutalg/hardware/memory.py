@@ -15,6 +15,7 @@ BANKS = 32
 BANK_BYTES = 4
 VECTOR_BYTES = 16  # the widest access, and one row of ldmatrix or of a descriptor
 SHARED_ALIGNMENT = 1024
+SECTOR_BYTES = 32  # the least that an access to global memory moves
 
 TMEM_LANES = 128
 TMEM_COLUMNS = 512

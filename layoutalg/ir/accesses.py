@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.hardware.memory import LANES
-from layoutalg.ir.effects import MatrixRows, ThreadBytes
+from layoutalg.ir.effects import MatrixRows, Mode, ThreadBytes
 from layoutalg.ir.index import Index, evaluate
 from layoutalg.ir.instructions import Address
 from layoutalg.ir.program import Program
@@ -33,6 +33,15 @@ class ThreadValues:
         if isinstance(region, MatrixRows):
             gives &= self._lanes < region.rows
         return np.where(gives, self.values(address.offset), -1)
+
+
+def global_accesses(program: Program, part: slice = slice(None)) -> Iterator[tuple[Mode, NDArray[np.int64], int]]:
+    """For each global access in `part` of the instructions: its mode, each thread's offset or -1, and the size."""
+    threads = ThreadValues(program)
+    for instruction in program.instructions[part]:
+        for address, region, mode, *_ in instruction.effects:
+            if address.space in ("global", "multimem") and isinstance(region, ThreadBytes):
+                yield mode, threads.offsets(address, region, instruction.when), region.size
 
 
 def shared_accesses(program: Program) -> Iterator[tuple[int, NDArray[np.int64], int]]:

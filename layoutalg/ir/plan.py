@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 
 import attrs
 
@@ -12,6 +13,7 @@ from layoutalg.diagnostics.problems import printable
 from layoutalg.hardware import costs
 from layoutalg.hardware.tensor_map import TensorMap
 from layoutalg.ir import json_writer
+from layoutalg.ir.effects import Mode
 from layoutalg.ir.instructions import Instruction, MbarrierExpect, TmemAllocate
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.program import SCRATCH, Binding, Program
@@ -81,10 +83,21 @@ class Plan:
         return sum(conflicts(addresses[None], size) for _, addresses, size in shared_accesses(self.program))
 
     @property
+    def wasted_sectors(self) -> int:
+        """The 32-byte sectors' worth of global memory that a warp moves and does not use. 0 means that all are whole.
+
+        Each pointer is taken to start a sector, and run-time starts to be 0.
+        """
+        from layoutalg.hardware.sectors import wasted_sectors  # noqa: PLC0415 - loads NumPy
+        from layoutalg.ir.accesses import global_accesses  # noqa: PLC0415 - loads NumPy
+
+        return sum(wasted_sectors(offsets[None], size) for _, offsets, size in global_accesses(self.program))
+
+    @property
     def cost(self) -> int:
         """By the weights of `layoutalg.hardware.costs`."""
         issued = sum(costs.cost_of(instruction.NAME) for instruction in self.instructions)
-        return issued + costs.BANK_CONFLICT * self.bank_conflicts
+        return issued + costs.BANK_CONFLICT * self.bank_conflicts + costs.WASTED_SECTOR * self.wasted_sectors
 
     def counts(self) -> dict[str, int]:
         """How often each opcode occurs, which is how often a thread that takes every branch runs it."""
@@ -96,7 +109,8 @@ class Plan:
         for op, step in zip(self.operations, self.steps, strict=True):
             operands = ", ".join(f"{role}={tile.name} ({tile.memory})" for role, tile in op.tiles.items())
             counts = Counter(instruction.opcode for instruction in self.instructions[start : step.stop])
-            lines += [f"{type(op).__name__}({operands}): {_listed(counts)}", *(f"  - {note}" for note in step.notes)]
+            notes = *step.notes, *_sector_losses(self.program, slice(start, step.stop))
+            lines += [f"{type(op).__name__}({operands}): {_listed(counts)}", *(f"  - {note}" for note in notes)]
             start = step.stop
         totals = f"{self.scratch_bytes} bytes of scratch, {self.bank_conflicts} bank conflicts"
         return "\n".join(map(printable, [*lines, f"cost {self.cost}, {totals}, {self.tmem_columns} TMEM columns"]))
@@ -114,6 +128,22 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan for {self.target}: {_listed(self.counts())}>"
+
+
+def _sector_losses(program: Program, part: slice) -> Iterator[str]:
+    """A note for the loads, and one for the stores, of these instructions, unless they use whole sectors."""
+    from layoutalg.hardware.sectors import traffic  # noqa: PLC0415 - loads NumPy
+    from layoutalg.ir.accesses import global_accesses  # noqa: PLC0415 - loads NumPy
+
+    totals: dict[str, tuple[int, int]] = {}
+    for mode, offsets, size in global_accesses(program, part):
+        verb = "reads" if mode is Mode.READ else "writes"
+        used, moved = totals.get(verb, (0, 0))
+        more_used, more_moved = traffic(offsets[None], size)
+        totals[verb] = used + int(more_used.sum()), moved + int(more_moved.sum())
+    for verb, (used, moved) in totals.items():
+        if used < moved:
+            yield f"uses {100 * used // moved}% of the global sectors that it {verb}: {moved} bytes move for {used}"
 
 
 def _listed(counts: dict[str, int]) -> str:

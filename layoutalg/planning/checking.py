@@ -74,7 +74,8 @@ def settle(op: Operation | Kernel, target: str, scratch_bytes: int | None, barri
     ops = operations_of(named)
     problems = list(kernel_rules.name_problems(ops))
     places = placement.place(ops, chip, problems, standalone=isinstance(op, Kernel), barrier=barrier)
-    setting = Setting(chip, cta_group_of(ops), warps_of(ops), scratch=min(limit, len(places.free)))
+    offered = isinstance(op, Kernel) or scratch_bytes is not None
+    setting = Setting(chip, cta_group_of(ops), warps_of(ops), min(limit, len(places.free)), offered)
     if unrunnable := list(kernel_rules.warp_problems(ops)):  # the lowerings take the number of warps as settled
         return Settled(named, setting, places, [], _report(problems + unrunnable, target, scratch_bytes))
     choices = [lowering_of(given).check(given, setting) for given in operations_of(op)]

@@ -21,12 +21,17 @@ DecisionT = TypeVar("DecisionT")
 
 
 class Setting(NamedTuple):
-    """What all operations of a program share. `scratch` is the bytes of shared memory that each may overwrite."""
+    """What all operations of a program share. `scratch` is the bytes of shared memory that each may overwrite.
+
+    `scratch_offered` is false for a bare operation that was given no budget. Scratch is a parameter of its generated
+    function, so it takes none merely to coalesce its accesses.
+    """
 
     target: Target
     cta_group: int
     warps: int
     scratch: int
+    scratch_offered: bool = False
 
 
 class Choice(NamedTuple, Generic[DecisionT]):

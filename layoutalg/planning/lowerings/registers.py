@@ -47,6 +47,7 @@ class _ThroughRegisters(Lowering[MovedT, None]):
         tiles = list(op.tiles.values())
         atom_bits = movement.atom_bits(tiles)
         code = movement.Code(setting.target, atom_bits, setting.scratch, registers.next_register, setting.warps)
+        code.may_stage = setting.scratch_offered and setting.scratch >= costs.MIN_SCRATCH
         try:
             self.search(code, op, setting, registers)
         except movement.OverBudget:

@@ -20,6 +20,8 @@ power of two. Only TMEM needs exactly four.
 | How routes are priced and chosen             | `code`                                                   |
 | How tiles become tables                      | `views`, `starts`                                        |
 | How addresses become loads and stores        | `access`, `division`, `tmem`                             |
+| Which thread moves which part of a memory    | `dealing`                                                |
+| When global accesses go through scratch      | `staging`                                                |
 | How atoms change threads                     | `exchange`, `shuffles`                                   |
 | How scratch is laid out                      | `scratch_layouts`, `irregular_layouts`                   |
 | How atoms change registers within a thread   | `arrange`                                                |

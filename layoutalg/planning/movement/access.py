@@ -16,6 +16,7 @@ import numpy as np
 from layoutalg.algebra.digits import ceil_div
 from layoutalg.hardware import costs
 from layoutalg.hardware.memory import LANES, VECTOR_BYTES
+from layoutalg.hardware.sectors import wasted_sectors
 from layoutalg.ir.index import WORD_MASK, Index, binary
 from layoutalg.ir.instructions import Address, FarAddress, Jump, Load, LoadMatrix, Reduce, Space, Store, StoreMatrix
 from layoutalg.planning.movement.arrange import arrange
@@ -125,7 +126,7 @@ def divide(code: Code, memory: AddressTable, table: Ints, sizes: Collection[int]
     """The cheapest division of `table`: into vectors alone, or into one form of matrix and vectors for the rest."""
     bits = code.atom_bits
     vectors = by_vectors(table, bits, sizes)
-    if memory.space != "shared":
+    if memory.space != "shared":  # the widest vectors also waste the fewest sectors
         return vectors
 
     def price(division: Division, conflict_cost: int) -> int:
@@ -168,6 +169,8 @@ def _addresses(code: Code, memory: AddressTable, batch: Batch) -> Iterator[tuple
     """The address and the predicate of each access. Every access passes here, so this charges for their pattern."""
     if memory.space == "shared":
         code.bank_conflicts += batch.conflicts
+    else:
+        code.wasted_sectors += wasted_sectors(batch.addresses, batch.size)
     thread = thread_index(len(batch.active), code.threads)
     when, given = predicate(batch.active, thread), batch.addresses[0] >= 0
     rows = batch.addresses

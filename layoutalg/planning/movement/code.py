@@ -46,18 +46,25 @@ class Code:
         self.atom_bits = atom_bits
         self.per_word = WORD_BITS // atom_bits  # atoms in a register
         self.scratch_budget = scratch_budget
+        self.may_stage = False  # whether scratch may be used just to coalesce global accesses
         self.next_register = next_register
         self.instructions: list[Instruction] = []
         self.notes: list[str] = []
         self.scratch_bytes = 0  # that the operation has used so far
         self.bank_conflicts = 0
+        self.wasted_sectors = 0
         self._constants: dict[int, int] = {}  # the register of each value
-        self._issued = 0  # the cost of the instructions, without their conflicts
+        self._issued = 0  # the cost of the instructions, without their conflicts and wasted sectors
         self._ceiling = MAX_COST
         self.patterns: dict[Hashable, Any] = {}  # what `arrange` has worked out; all trials share it
 
     @property
     def cost(self) -> int:
+        return self._on_chip_cost + costs.WASTED_SECTOR * self.wasted_sectors
+
+    @property
+    def _on_chip_cost(self) -> int:
+        """What counts towards `MAX_COST`. Wasted sectors take no time to plan or to verify."""
         return self._issued + costs.BANK_CONFLICT * self.bank_conflicts
 
     def register(self) -> int:
@@ -89,11 +96,11 @@ class Code:
         """The `where` of every atom of these registers, in order."""
         return (np.array(tuple(registers), np.int64)[:, None] * self.per_word + np.arange(self.per_word)).reshape(-1)
 
-    def trial(self) -> Code:
-        """An empty continuation, to be adopted or dropped."""
+    def trial(self, ceiling: int = MAX_COST) -> Code:
+        """An empty continuation, to be adopted or dropped. It gives up once it costs more than `ceiling`."""
         trial = Code(self.target, self.atom_bits, self.scratch_budget, self.next_register, self.warps)
-        trial._constants, trial._ceiling = dict(self._constants), self._ceiling - self.cost
-        trial.patterns, trial.scratch_bytes = self.patterns, self.scratch_bytes
+        trial._constants, trial._ceiling = dict(self._constants), min(ceiling, self._ceiling - self._on_chip_cost)
+        trial.patterns, trial.scratch_bytes, trial.may_stage = self.patterns, self.scratch_bytes, self.may_stage
         return trial
 
     def adopt(self, trial: Code, result: T) -> T:
@@ -103,6 +110,7 @@ class Code:
         self.next_register, self._constants = trial.next_register, trial._constants
         self.scratch_bytes = trial.scratch_bytes
         self.bank_conflicts += trial.bank_conflicts
+        self.wasted_sectors += trial.wasted_sectors
         self._issued += trial._issued
         return result
 
@@ -118,8 +126,7 @@ class Code:
         best_price = MAX_COST
         verdicts = {}
         for name, route in routes:
-            trial = self.trial()
-            trial._ceiling = min(trial._ceiling, best_price)
+            trial = self.trial(best_price)
             try:
                 result = route(trial)
                 price = trial.cost + (later(trial, result) if later and len(routes) > 1 else 0)

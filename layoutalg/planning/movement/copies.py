@@ -9,7 +9,8 @@ sixteen pairs down to one piece of code for each side.
 | TMEM      | where a cover of `tcgen05.st` takes them from      | `tcgen05.ld`, and then an exchange    |
 | Memory    | wherever they are, or else by vectors, round-robin | loads, straight into the right thread |
 
-Where there is a choice, each alternative is a route, and the cheapest is kept.
+Where there is a choice, each alternative is a route, and the cheapest is kept. If that wastes global sectors, the copy
+is planned once more, *staged*: global memory is then accessed by vectors, round-robin, and an exchange does the rest.
 """
 
 from __future__ import annotations
@@ -20,19 +21,20 @@ from typing import TypeVar
 
 import numpy as np
 
-from layoutalg.algebra.tables import scramble_all
 from layoutalg.hardware import costs
 from layoutalg.hardware.memory import LANES, TMEM_LANES, VECTOR_BYTES, WORD_BITS
 from layoutalg.hardware.reductions import reduction_forms
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy
 from layoutalg.planning.copy_rules import needs_pairs
-from layoutalg.planning.movement import access, tmem, views
+from layoutalg.planning.movement import access, dealing, tmem, views
 from layoutalg.planning.movement.access import AddressTable, Reduction
 from layoutalg.planning.movement.arrange import arrange, arranging_cost
 from layoutalg.planning.movement.code import NOTHING, Bools, Code, Held, Ints, Route, first_holders, only
+from layoutalg.planning.movement.dealing import Deal
 from layoutalg.planning.movement.division import by_vectors
 from layoutalg.planning.movement.exchange import exchange
+from layoutalg.planning.movement.staging import coalesced
 from layoutalg.planning.movement.tmem import QUARTERS, Cells, Cover
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import local_spans
@@ -40,11 +42,19 @@ from layoutalg.tiles.tile import local_spans
 T = TypeVar("T")
 Registers = dict[str, tuple[int, ...]]  # of each fragment, by its name
 Fetch = Callable[[Code, Ints], Ints]  # brings atoms to their threads, and returns their `where`
+Store = Callable[..., None]  # `access.store`, with its memory and its reduction
 
 
 def expand_copy(code: Code, op: Copy, registers: Registers, cta_group: int) -> None:
     """Adds the instructions to `code`, and rebinds a destination fragment in `registers`."""
-    _RegisterCopy(code, op, registers, cta_group).run()
+    direct = _RegisterCopy(code, op, registers, cta_group)
+    source, destination = direct.source, direct.destination
+    memories = [side for side in (source, destination) if isinstance(side, AddressTable) and side.space != "shared"]
+
+    def staged(trial: Code) -> Registers:
+        return _RegisterCopy(trial, op, registers, cta_group, staged=True).run(trial)
+
+    registers.update(coalesced(code, memories, direct.run, staged) if memories else direct.run(code))
 
 
 def write_fragment(code: Code, dst: Tile, registers: Registers, fetch: Fetch) -> None:
@@ -72,8 +82,8 @@ def _distinct_positions(atoms: Ints) -> tuple[Ints | slice, Ints | slice]:
 
 
 class _RegisterCopy:
-    def __init__(self, code: Code, op: Copy, registers: Registers, cta_group: int) -> None:
-        self.code, self.op, self.registers = code, op, registers
+    def __init__(self, code: Code, op: Copy, registers: Registers, cta_group: int, staged: bool = False) -> None:
+        self.op, self.registers, self.staged = op, registers, staged
         src, dst = op.src, op.dst
         self.split = src.cta_split if src.cta_split is not None else dst.cta_split
         self.lone_writer = cta_group == 2 and self.split is None  # both CTAs would store the same
@@ -88,21 +98,32 @@ class _RegisterCopy:
         elif not src.storage.splat:
             atoms = views.fragment_atoms(code, src)
             places = code.places(registers[name_of(src)])[: atoms.shape[1]]
-            self.source = Held(atoms, np.broadcast_to(places, atoms.shape))
+            # Picking vectors out of a replicated layout takes more selects than an exchange from one holder costs.
+            self.source = Held(first_holders(atoms) if staged else atoms, np.broadcast_to(places, atoms.shape))
+        self.destination: AddressTable | Cells | None = None  # None for a fragment
+        if dst.memory == "tmem":
+            self.destination = views.cells_of(code, dst)
+        elif dst.memory != "registers":
+            self.destination = views.memory_of(code, dst, self.split, self.lone_writer)
 
-    def run(self) -> None:
-        dst = self.op.dst
-        if dst.memory == "registers":
-            write_fragment(self.code, dst, self.registers, self._fetch)
-        elif dst.memory == "tmem":
-            self._write_tmem(views.cells_of(self.code, dst))
+    def run(self, code: Code) -> Registers:
+        """Adds the instructions, and returns the fragments' registers as they are afterwards."""
+        registers = dict(self.registers)
+        if isinstance(self.destination, Cells):
+            self._write_tmem(code, self.destination)
+        elif isinstance(self.destination, AddressTable):
+            self._write_memory(code, self.destination)
         else:
-            self._write_memory(views.memory_of(self.code, dst, self.split, self.lone_writer))
+            write_fragment(code, self.op.dst, registers, self._fetch)
+        return registers
 
     def _fetch(self, code: Code, atoms: Ints) -> Ints:
         source = self.source
         if isinstance(source, Held):
             return exchange(code, self.shape, source, atoms)
+        if isinstance(source, AddressTable) and self.staged and _can_be_dealt(code, source):
+            dealt = dealing.round_robin(code, source, max(source.sizes()), among=atoms)
+            return exchange(code, self.shape, Held(dealt, access.load(code, source, dealt)), atoms)
         if isinstance(source, AddressTable):
             return access.load(code, source, atoms)
         if isinstance(source, Cells):
@@ -130,7 +151,7 @@ class _RegisterCopy:
         direct = [cover for cover in options if _stays_in_thread(tmem.atoms_of(cells, cover), atoms)]
         return code.cheapest(_named("tcgen05.ld", direct or options, route), arranging_cost)
 
-    def _write_tmem(self, cells: Cells) -> None:
+    def _write_tmem(self, code: Code, cells: Cells) -> None:
         held = self.source.atoms if isinstance(self.source, Held) else None
 
         def route(cover: Cover, trial: Code) -> None:
@@ -141,53 +162,101 @@ class _RegisterCopy:
         options = tmem.covers(cells, (cells.atoms >= 0).any(axis=2), held)
         if held is not None:
             options = [cover for cover in options if _stays_in_thread(held, tmem.atoms_of(cells, cover))] or options
-        elif not isinstance(self.source, AddressTable):
+        elif self.staged or not isinstance(self.source, AddressTable):
             options = [min(options, key=len)]
-        self.code.cheapest(_named("tcgen05.st", options, route))
+        code.cheapest(_named("tcgen05.st", options, route))
 
-    def _write_memory(self, memory: AddressTable) -> None:
+    def _write_memory(self, code: Code, memory: AddressTable) -> None:
         source, op = self.source, self.op
         forms = reduction_forms(memory.space, op.reduce, op.dst.storage.element) if op.reduce else {}
         store = partial(access.store, memory=memory, reduction=Reduction(op.reduce, forms) if forms else None)
-        round_robin = "threads take the destination's vectors in turn", partial(self._store_round_robin, store, memory)
-        routes: list[Route[None]] = [round_robin]
-        if isinstance(source, Held):
-            once = Held(first_holders(source.atoms), source.where)
-            routes = [("each thread stores what it holds", lambda code: store(code, held=once))]
-            # What a thread holds may be narrower than any store. Plain stores have atomics to fall back on.
-            bits, narrowest = self.code.atom_bits, min(forms, default=4 if memory.space == "multimem" else 1)
-            too_narrow = 8 * narrowest > bits and by_vectors(memory.table(once.atoms), bits, [narrowest]).leftover
-            if too_narrow and forms:
-                routes = [round_robin]
-            elif too_narrow and self.code.scratch_budget >= costs.MIN_SCRATCH:
-                routes.append(round_robin)
-        elif isinstance(source, Cells) and not needs_pairs(op):
-            needed = _cells_to_read(source, np.arange(np.prod(self.shape))[None])
-            options = tmem.covers(source, needed, loading=True)
-            routes = _named("tcgen05.ld", options, partial(self._store_from_tmem, store, source))
-        elif isinstance(source, AddressTable) and not forms and not _same_vectors(source, memory, self.code):
-            by_source = partial(self._store_round_robin, store, source)
-            routes.append(("threads take the source's vectors in turn", by_source))
-        self.code.cheapest(routes)
+        widest = max(size for size in memory.sizes() if size in forms or not forms)
 
-    def _store_round_robin(self, store: Callable[..., None], order: AddressTable, code: Code) -> None:
-        """Threads take the vectors of `order` in turn, a register budget's worth at a time where that is safe."""
-        atoms = _round_robin(order, code)
+        def in_turn(side: str, order: AddressTable, size: int = VECTOR_BYTES) -> Route[None]:
+            def route(trial: Code) -> None:
+                self._store_dealt(store, Deal(dealing.round_robin(trial, order, size)), trial)
+
+            vectors = "vectors" if size == VECTOR_BYTES else f"{size}-byte vectors"
+            return f"threads take the {side}'s {vectors} in turn", route
+
+        round_robin = in_turn("destination", memory, widest if self.staged else VECTOR_BYTES)
+        if isinstance(source, Cells) and not needs_pairs(op):
+            options = tmem.covers(source, _cells_to_read(source, np.arange(np.prod(self.shape))[None]), loading=True)
+            regroup = partial(dealing.round_robin, memory=memory, size=widest) if self.staged else None
+            route = partial(self._store_from_tmem, store, regroup, source)
+            code.cheapest(_named("tcgen05.ld", [min(options, key=len)] if self.staged else options, route))
+        elif isinstance(source, Held) and not self.staged:
+            self._store_held(code, store, memory, source, forms, round_robin)
+        else:
+            routes = [round_robin]
+            if memory.space != "shared" and widest < VECTOR_BYTES and not (self.staged or isinstance(source, Cells)):
+                routes.append(in_turn("destination", memory, widest))
+            if isinstance(source, AddressTable) and not forms and _differ(code, source, memory):
+                routes = [*self._transposing_routes(code, store, source, memory), *routes]
+                routes += [] if self.staged else [in_turn("source", source)]
+            code.cheapest(routes)
+
+    def _store_held(
+        self, code: Code, store: Store, memory: AddressTable, held: Held, forms: dict[int, str], regrouped: Route[None]
+    ) -> None:
+        """What a thread holds may be narrower than any store. Plain stores have atomics to fall back on."""
+        once = Held(first_holders(held.atoms), held.where)
+        routes: list[Route[None]] = [("each thread stores what it holds", lambda trial: store(trial, held=once))]
+        bits, narrowest = code.atom_bits, min(forms, default=4 if memory.space == "multimem" else 1)
+        too_narrow = 8 * narrowest > bits and by_vectors(memory.table(once.atoms), bits, [narrowest]).leftover
+        if too_narrow and forms:
+            routes = [regrouped]
+        elif too_narrow and code.scratch_budget >= costs.MIN_SCRATCH:
+            routes.append(regrouped)
+        # Regrouping may take scratch, and whether sectors are a reason for that is for `staging` to decide.
+        code.cheapest(routes, lambda trial, _: -costs.WASTED_SECTOR * trial.wasted_sectors)
+
+    def _transposing_routes(self, code: Code, store: Store, src: AddressTable, dst: AddressTable) -> list[Route[None]]:
+        """Matrices on a shared side, or in scratch, and whole vectors on the other side."""
+        loading = src.space == "shared" or self.staged
+        if not loading and dst.space != "shared":
+            return []
+        deals = list(dealing.transposing(code, *((dst, src) if loading else (src, dst)), loading))
+        name = f"threads take the {'destination' if loading else 'source'}'s vectors as columns of matrices"
+        tries = [("", partial(self._store_dealt, store, deal, staggers_loads=loading)) for deal in deals]
+        # Scratch gets a layout that has no bank conflict, so there the order of the words does not matter.
+        return [(name, lambda trial: trial.cheapest(tries[:1] if self.staged else tries))] if deals else []
+
+    def _store_dealt(self, store: Store, deal: Deal, code: Code, staggers_loads: bool = False) -> None:
+        """Threads fetch and store their atoms, a register budget's worth at a time where that is safe."""
         at_once = self.in_place or isinstance(self.source, Held) or code.atom_bits < 8
-        step = atoms.shape[1] if at_once else costs.BATCH_REGISTERS // 2 * code.per_word
-        for at in range(0, atoms.shape[1], step):
-            part = atoms[:, at : at + step]
-            store(code, held=Held(part, self._fetch(code, part)))
+        step = deal.atoms.shape[1] if at_once else costs.BATCH_REGISTERS // 2 * code.per_word
+        for at in range(0, deal.atoms.shape[1], step):
+            part = deal.atoms[:, at : at + step]
+            fetched = deal.staggered(part, code) if staggers_loads else part
+            where = deal.staggered(self._fetch(code, fetched), code)
+            store(code, held=Held(deal.staggered(fetched, code), where))
 
-    def _store_from_tmem(self, store: Callable[..., None], cells: Cells, cover: Cover, code: Code) -> None:
-        """Each thread stores what `cover` happens to give it, less what is stored already."""
+    def _store_from_tmem(
+        self, store: Store, regroup: Callable[..., Ints] | None, cells: Cells, cover: Cover, code: Code
+    ) -> None:
+        """Each thread stores what `cover` happens to give it, or `regroup` deals it, less what is stored already."""
         stored = np.zeros(np.prod(self.shape) + 1, bool)
         # Atoms under a byte go in one store, which alone can keep atomics and plain stores to different words.
         for part in _within_register_budget(cover) if code.atom_bits >= 8 else [cover]:
-            atoms, where = tmem.load(code, cells, part)
-            atoms = first_holders(np.where(stored[atoms], NOTHING, atoms))
+            loaded = tmem.load(code, cells, part)
+            atoms, where = first_holders(np.where(stored[loaded.atoms], NOTHING, loaded.atoms)), loaded.where
             stored[atoms] = True
+            if regroup and atoms.max() >= 0:
+                atoms = regroup(code, among=atoms)
+                where = exchange(code, self.shape, loaded, atoms)
             store(code, held=Held(atoms, where))
+
+
+def _differ(code: Code, source: AddressTable, destination: AddressTable) -> bool:
+    """Whether the source has vectors of its own, which the threads could go by."""
+    return not dealing.same_vectors(code, source, destination) and not dealing.is_broadcast(source)
+
+
+def _can_be_dealt(code: Code, source: AddressTable) -> bool:
+    """An exchange is the same in both CTAs of a pair, so each atom must have the same place in its byte in both."""
+    in_byte = source.addresses * code.atom_bits % 8
+    return bool((in_byte == in_byte[0]).all()) and not dealing.is_broadcast(source)
 
 
 def _named(opcode: str, covers: Sequence[Cover], route: Callable[[Cover, Code], T]) -> list[Route[T]]:
@@ -228,26 +297,3 @@ def _cells_to_read(cells: Cells, atoms: Ints) -> Bools:
     if len(elsewhere):
         wanted = np.maximum(wanted, first_holders(only(quarters, elsewhere)))
     return np.asarray((wanted >= 0).reshape(cells.atoms.shape).any(axis=2))
-
-
-def _vectors(memory: AddressTable, code: Code) -> tuple[Ints, Ints]:
-    """For each atom, the number of its 16-byte vector before any swizzle, and its place in that."""
-    vector, place = np.divmod(memory.addresses[0], VECTOR_BYTES * 8 // code.atom_bits)
-    return scramble_all(vector * VECTOR_BYTES, memory.xor) // VECTOR_BYTES, place
-
-
-def _same_vectors(one: AddressTable, other: AddressTable, code: Code) -> bool:
-    """Whether going by `one`'s vectors could not help, because they are also `other`'s, or it is a broadcast."""
-    (first, first_place), (second, second_place) = _vectors(one, code), _vectors(other, code)
-    alike = (first_place == second_place).all() and len(np.unique(first << 31 | second)) == len(np.unique(second))
-    return bool(alike) or len(np.unique(one.addresses[0])) < len(first)
-
-
-def _round_robin(memory: AddressTable, code: Code) -> Ints:
-    """The atom at each [thread, position] when the memory's 16-byte vectors go to the threads in turn."""
-    vector, place = _vectors(memory, code)
-    turn, thread = np.divmod(np.unique(vector, return_inverse=True)[1], code.threads)
-    width = VECTOR_BYTES * 8 // code.atom_bits
-    atoms = np.full((code.threads, (turn.max() + 1) * width), NOTHING)
-    atoms[thread, turn * width + place] = np.arange(len(vector))
-    return atoms

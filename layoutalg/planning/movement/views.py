@@ -7,7 +7,7 @@ from math import gcd, prod
 
 import numpy as np
 
-from layoutalg.hardware.memory import TMEM_LANE_STRIDE, TMEM_LANES, VECTOR_BYTES, WORD_BITS
+from layoutalg.hardware.memory import SECTOR_BYTES, TMEM_LANE_STRIDE, TMEM_LANES, VECTOR_BYTES, WORD_BITS
 from layoutalg.ir.index import binary
 from layoutalg.ir.instructions import Jump
 from layoutalg.ir.naming import name_of
@@ -58,8 +58,8 @@ def memory_of(code: Code, tile: Tile, split: int | None, lone_writer: bool = Fal
     alignment = gcd(tile.alignment, VECTOR_BYTES, *(moves.divisor for moves in shift.moves))
     added = binary("+", shift.above_least, shift.least)
     jumps: tuple[Jump, ...] = ()
-    if tile.nbytes > MAX_SPAN:  # offsets have 32 bits, so they count from the view's first vector
-        origin = int(addresses.min()) * code.atom_bits // 8 // VECTOR_BYTES * VECTOR_BYTES
+    if tile.nbytes > MAX_SPAN:  # offsets have 32 bits, so they count from the view's first sector
+        origin = int(addresses.min()) * code.atom_bits // 8 // SECTOR_BYTES * SECTOR_BYTES
         origin = max(origin, -shift.least)  # so that the jump to it never goes backwards
         addresses = addresses - origin * 8 // code.atom_bits
         added, jumps = 0, (Jump(1, origin + shift.least), *shift.jumps)
