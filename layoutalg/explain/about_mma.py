@@ -78,7 +78,6 @@ TOPICS = (
         The only supported N > 256, is 512
         Only N <= 128 are supported for collective MMA
         Only N <= 512 are supported for MMA
-        N must be a multiple of 8 and <= 256
         """,
         "mma-too-large tmem-capacity",
     ),

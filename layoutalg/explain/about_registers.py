@@ -1,11 +1,6 @@
 """Mosaic GPU's messages about register layouts, and about conversions, loads and stores."""
 
-from layoutalg.explain.model import copy, operand, topic
-
-
-def _fragment(layout: str = "WGMMA", dtype: str = "bf16", shape: str = "(64, 64)") -> str:
-    return f'Fragment({shape}, "{dtype}", la.named("{layout}"))'
-
+from layoutalg.explain.model import copy, fragment, operand, to_layout, topic
 
 TOPICS = (
     topic(
@@ -46,12 +41,12 @@ TOPICS = (
         surface as a failure to infer layouts. Any layout can become any other: by byte permutations within a thread,
         shuffles within a warp, and shared memory between warps. Inside a Mosaic GPU kernel,
         layoutalg_mosaic.to_layout(x, layout, scratch) does it.""",
-        copy(_fragment(), _fragment("WGMMA_8BIT")),
+        to_layout(fragment(), fragment("WGMMA_8BIT")),
         """
         Cannot convert from {}Layout{} to
         NotImplementedError: Cannot convert from
         This relayout implementation requires
-        Failed to infer a possible set of layouts
+        Failed to infer a possible set of layouts: cannot relayout
         """,
     ),
     topic(
@@ -103,7 +98,7 @@ TOPICS = (
         """Every thread holds the same number of registers, so a layout covers whole tiles: 64 x 8 for WGMMA, 128 x 8
         for TCGEN05, and 128 vectors for a strided layout. Take the next shape that fits and use a slice of it, or a
         layout that replicates.""",
-        copy('GmemTile((40, 12), "f32")', _fragment(dtype="f32", shape="(64, 16)") + "[:40, :12]"),
+        copy('GmemTile((40, 12), "f32")', fragment(dtype="f32", shape="(64, 16)") + "[:40, :12]"),
         """
         Tiling {} does not apply to shape
         is not a valid result of applying tiling
@@ -144,11 +139,12 @@ TOPICS = (
         """JAX slices by picking whole registers, so it needs a tiled layout and whole tiles. Any static slice can be
         copied, by the threads that hold it. Registers cannot be addressed at run time, so a dynamic slice must go
         through memory.""",
-        copy(_fragment(dtype="f32") + "[10:50, 3:9]", 'GmemTile((40, 6), "f32")'),
+        copy(fragment(dtype="f32") + "[10:50, 3:9]", 'GmemTile((40, 6), "f32")'),
         """
         Only arrays with tiled layouts can be sliced
         Only slicing with static indices allowed
         Integer indexing not implemented
+        Only tile aligned slicing supported
         Base indices of array slices must be aligned to the beginning of a tile
         The slice shape must be a multiple of the tile shape
         """,
@@ -161,7 +157,7 @@ TOPICS = (
         """JAX moves each vector of the layout with one access, so it must be whole bytes, contiguous and aligned in
         memory, and inside one unit of the swizzle. The width of an access need not be the layout's: layoutalg picks
         the widest that is legal, or a transposing ldmatrix or stmatrix.""",
-        copy(_fragment(), operand(64, 64) + ".T"),
+        copy(fragment(), operand(64, 64) + ".T"),
         """
         Vector length should be a multiple of byte size
         Vector length (1) must be a multiple of bytes
@@ -176,6 +172,7 @@ TOPICS = (
         Only TiledLayouts support swizzling
         Only swizzled transfers supported
         Tiling too complicated
+        Failed to infer a possible set of layouts: no SMEM <-> registers transfer
         Multiple vector dimensions not supported
         element_bits=256 > 128 not implemented
         """,
@@ -187,12 +184,13 @@ TOPICS = (
         """With optimized=True, the default, JAX refuses a transfer that it cannot make efficient. Such a transfer is
         slower, not wrong: pass optimized=False, or change the tiling or the swizzle. layoutalg plans it either way,
         and counts the conflicts.""",
-        copy(_fragment(), 'SmemTile((64, 64), "bf16")')
+        copy(fragment(), 'SmemTile((64, 64), "bf16")')
         + f"\nswizzled = la.plan(la.Copy(src, la.{operand(64, 64)}))"
         + "\nassert swizzled.bank_conflicts == 0",
         """
         Failed to synthesize a transfer pattern that avoids bank conflicts
         Only optimized transfers to SMEM supported
+        Failed to infer a possible set of layouts: no optimized SMEM <-> registers transfer
         GMEM transfer with {} is inefficient
         GMEM transfer width (2 bytes/thread) is smaller than 4 bytes
         GMEM transfer does not access a whole number of complete
@@ -206,7 +204,7 @@ TOPICS = (
         """A memref does not know its tiling, so JAX reads it from the shape: an (M, N) array in tiles of (m, n) is a
         reference of shape (M/m, N/n, m, n). Give tiling_rank when only some axes are tiled. A layoutalg tile has the
         logical shape, and its tiling.""",
-        copy(operand(64, 64), _fragment()),
+        copy(operand(64, 64), fragment()),
         """
         Tiled reference must have even rank
         Tiled reference must have an even rank
@@ -241,7 +239,7 @@ TOPICS = (
         """If several threads hold an element, each would apply it, and a sum would be too large; one of them has to
         be chosen. JAX also emits 16-bit atomics only in pairs. layoutalg applies each logical element once, and
         regroups elements where pairs are needed.""",
-        copy(_fragment("WGMMA_ROW", shape="(64,)"), 'GmemTile((64,), "bf16")', 'reduce="add"'),
+        copy(fragment("WGMMA_ROW", shape="(64,)"), 'GmemTile((64,), "bf16")', 'reduce="add"'),
         """
         Atomic stores not supported for layouts with replicated dims
         f16/bf16 atomic stores require even vector length
@@ -255,7 +253,7 @@ TOPICS = (
         """The hardware has only add for f32 and f64. f16 and bf16 also have min and max, in global memory. Integers
         of 32 and 64 bits have add, min, max, and, or and xor. Nothing narrower has any. JAX lacks the 64-bit
         types.""",
-        copy(_fragment(dtype="u64", shape="(64, 8)"), 'GmemTile((64, 8), "u64")', 'reduce="max"'),
+        copy(fragment(dtype="u64", shape="(64, 8)"), 'GmemTile((64, 8), "u64")', 'reduce="max"'),
         """
         f32 only supports add atomics
         f16/bf16 only supports add, min, max atomics
@@ -270,7 +268,7 @@ TOPICS = (
         """A CTA on a B200 has 232,448 bytes of shared memory for all its buffers and barriers. Use smaller tiles or
         fewer stages. If scratch for a conversion is what overflows, give the conversion a budget, and it takes
         several rounds.""",
-        f"src = la.{_fragment(shape='(128, 64)')}\ndst = la.{_fragment('TMEM_NATIVE', shape='(128, 64)')}\n"
+        f"src = la.{fragment(shape='(128, 64)')}\ndst = la.{fragment('TMEM_NATIVE', shape='(128, 64)')}\n"
         "plan = la.plan(la.Copy(src, dst), scratch_bytes=4096)",
         "Mosaic GPU kernel exceeds available shared memory",
     ),

@@ -192,6 +192,7 @@ TOPICS = (
         ),
         """
         MMA with element type {} only supports block scaling
+        4-bit type {} not supported via f8f6f4
         N must be a multiple of 32 for block-scaled MMA
         MMA with block scaling requires N to be divisible by 32
         B scale address calculation for multiple N tiles

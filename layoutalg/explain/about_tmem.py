@@ -58,7 +58,8 @@ TOPICS = (
         "jax",
         """TMEM has 128 lanes, and any array can be spread over lanes and columns. JAX infers a layout only for
         matrices of 64 or 128 rows, and wants whole tiles of it. layoutalg pads fewer rows, and puts further blocks of
-        rows in further columns. Only an MMA's operands need particular shapes.""",
+        rows in further columns. Only an MMA's operands need particular shapes. In Pallas, the shape may also be that
+        of a row slice, which JAX has not built.""",
         copy('TmemTile((256, 24), "f32")', 'Fragment((256, 24), "f32", la.named("TCGEN05"))'),
         """
         TMEM can only represent 2D shapes

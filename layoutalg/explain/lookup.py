@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+import traceback
 from functools import lru_cache
 
 from layoutalg.diagnostics import Rule, catalogue
 from layoutalg.diagnostics.arguments import fold, suggestion
 from layoutalg.diagnostics.rules.explain import EXPLAIN_UNKNOWN
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
-from layoutalg.explain import about_mma, about_registers, about_sparsity, about_tmem
-from layoutalg.explain.matching import letters, matches, messages_in
+from layoutalg.explain import (
+    about_arrays,
+    about_mma,
+    about_registers,
+    about_sparsity,
+    about_tma,
+    about_tmem,
+    about_wgmma,
+)
+from layoutalg.explain.matching import Raised, letters, matches, messages_in
 from layoutalg.explain.model import Explanation, program
+from layoutalg.explain.readings import reading
 
-_TOPICS = (*about_tmem.TOPICS, *about_sparsity.TOPICS, *about_mma.TOPICS, *about_registers.TOPICS)
+_AREAS = about_tmem, about_sparsity, about_mma, about_wgmma, about_registers, about_arrays, about_tma
+_TOPICS: tuple[Explanation, ...] = tuple(topic for area in _AREAS for topic in area.TOPICS)
 _CODE = re.compile(r"(?:error|warning) ?\[([^\[\]]{1,80})\]", re.IGNORECASE)
 _SHORTEST_PART, _MOST_GUESSES = 12, 3  # letters of a message that can stand for it, and topics that they may fit
 _LONGEST_NAME = 64
@@ -29,7 +39,8 @@ def topics() -> dict[str, Explanation]:
 def explain(text: str | BaseException) -> tuple[Explanation, ...]:
     """Explains a rule's code, a topic's name, a message, an exception or a whole traceback.
 
-    Case, line breaks and numbers do not matter. If the text holds several errors, the last raised comes first.
+    Case and line breaks do not matter. Where a message's numbers show the fault, the cause opens with them. A
+    traceback's files say whose message it is. If the text holds several errors, the last raised comes first.
     Text that is not known raises `LayoutError`: the answer is never empty.
 
     >>> explain("NotImplementedError: tmem cannot be\\n sliced along rows")[0].limit
@@ -38,7 +49,8 @@ def explain(text: str | BaseException) -> tuple[Explanation, ...]:
     'hardware'
     """
     if isinstance(text, BaseException):
-        text = f"{type(text).__name__}: {text}"
+        files = "".join(f"{frame.f_code.co_filename}\n" for frame, _ in traceback.walk_tb(text.__traceback__))
+        text = f"{files}{type(text).__name__}: {text}"
     if not isinstance(text, str):
         raise BAD_ARGUMENT.error(f"explain takes text or an exception, not {text!r}")
     text = text[-_TAIL:]
@@ -63,16 +75,31 @@ def _of_rule(rule: Rule) -> Explanation:
 
 
 def _by_message(text: str) -> list[Explanation]:
-    by_template = defaultdict(list)
-    for topic in _TOPICS:
-        for template in topic.messages:
-            by_template[template].append(topic)
-    found = (template for message in dict.fromkeys(messages_in(text)) for template in matches(message, by_template))
-    return [topic for template in found for topic in by_template[template]]
+    by_template = {template: topic for topic in _TOPICS for template in topic.messages}
+    found: dict[str, Explanation] = {}
+    for raised in dict.fromkeys(messages_in(text)):
+        for template in matches(raised.message, by_template):
+            explanation = _fitted(by_template[template], template, raised)
+            found.setdefault(explanation.name, explanation)
+    return list(found.values())
+
+
+def _fitted(topic: Explanation, template: str, raised: Raised) -> Explanation:
+    """`topic` as it applies to one error: to the instruction that raised it, and to its numbers."""
+    doubt = ""
+    if on_hopper := about_wgmma.SHARED_MESSAGES.get(template):
+        if "wgmma" in raised.modules:
+            topic = on_hopper
+        elif "tcgen05" not in raised.modules:
+            doubt = f"That is for tcgen05. wgmma raises the same words: see {on_hopper.name}, or paste the traceback."
+    parts = reading(topic.name, raised.message), topic.cause, doubt
+    return topic._replace(cause=" ".join(filter(None, parts)))
 
 
 def _by_part(text: str) -> list[Explanation]:
     """People also type the few words that they remember."""
+    if "Traceback (" in text:
+        return []
     part = letters(text.rpartition("Error:")[2])
     found = [topic for topic in _TOPICS if any(part in letters(message) for message in topic.messages)]
     return found if len(part) >= _SHORTEST_PART and len(found) <= _MOST_GUESSES else []

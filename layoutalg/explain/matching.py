@@ -10,11 +10,19 @@ from typing import NamedTuple
 _LONGEST_GAP = 800  # letters; the repr of a layout has about 150
 
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b)\[[0-9;]*m")
-_ESCAPED_BREAK = re.compile(r"\\[nrt]")
+_ESCAPED_BREAK = re.compile(r"\\(?!\w+\.py\b)[nrt]")  # but not in a Windows path, as in gpu\tcgen05.py
 _MARGIN = re.compile(r"^[ \t>|]*(?:\[rank ?\d+\]:|E(?=  ))", re.MULTILINE)  # pytest's, and distributed launchers'
 _EXCEPTION = re.compile(r"\b\w{0,40}(?:Error|Exception|Ineligible) ?:(?!\s*(?:\d+\s+)?(?:raise|pass)\b)")
 _SOURCE = re.compile(r'Traceback \(|\bFile "|\bFile [~/]|\braise \w+[(.]')
+_FRAME = re.compile(r'File "([^"\n]+)", line \d+, in \S+\s+(raise \w+\()?')
+_OTHER_PACKAGE = re.compile(r"(?:site|dist)-packages[\\/]+(?!jax|layoutalg)")
+_MOSAIC_FILE = re.compile(r"mosaic[\\/]+gpu[\\/]+(\w+)\.py")
 _WORD = re.compile(r"[a-z]+")
+
+
+class Raised(NamedTuple):
+    message: str
+    modules: frozenset[str] = frozenset()  # those of Mosaic GPU that its traceback passes through
 
 
 class Match(NamedTuple):
@@ -33,14 +41,27 @@ def letters(text: str) -> str:
     return "".join(_WORD.findall(text.casefold()))
 
 
-def messages_in(text: str) -> list[str]:
+def messages_in(text: str) -> list[Raised]:
     """What was raised, last first. A traceback also quotes source, with messages that were not raised."""
     text = _MARGIN.sub("", _ESCAPED_BREAK.sub("\n", _COLOUR.sub("", text)))
     starts = [found.start() for found in _EXCEPTION.finditer(text)]
-    raised = [
-        _SOURCE.split(text[start:stop], maxsplit=1)[0] for start, stop in zip(starts, [*starts[1:], None], strict=False)
-    ]
-    return raised[::-1] + ([] if raised and _SOURCE.search(text) else [text])
+    raised = []
+    for previous, start, stop in zip([0, *starts], starts, [*starts[1:], None], strict=False):
+        if not _is_foreign(text[previous:start]):
+            message = _SOURCE.split(text[start:stop], maxsplit=1)[0]
+            # pytest names the last file below the message, and Python above it.
+            raised.append(Raised(message, _modules(text[previous:start]) or _modules(message)))
+    return raised[::-1] + ([] if starts and _SOURCE.search(text) else [Raised(text, _modules(text))])
+
+
+def _modules(traceback: str) -> frozenset[str]:
+    return frozenset(_MOSAIC_FILE.findall(traceback))
+
+
+def _is_foreign(traceback: str) -> bool:
+    """Whether another package raised it. JAX hides its own frames, so the last file alone does not say."""
+    path, statement = [("", ""), *_FRAME.findall(traceback)][-1]
+    return bool(statement and _OTHER_PACKAGE.search(path))
 
 
 def matches(message: str, templates: Iterable[str]) -> list[str]:

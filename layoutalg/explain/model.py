@@ -71,6 +71,23 @@ def copy(src: str, dst: str, options: str = "") -> str:
     return f"src = la.{src}\ndst = la.{dst}\nplan = la.plan(la.Copy(src, dst{options and ', '}{options}))"
 
 
+def tma(src: str, dst: str, options: str = "") -> str:
+    """Source that plans a TMA copy, and the call that makes it in a kernel."""
+    options = 'via="tma"' + (options and f", {options}")
+    barrier = ", barrier=barrier" if src.startswith("GmemTile") else ""
+    return f"{copy(src, dst, options)}\n# In a Mosaic GPU kernel: layoutalg_mosaic.copy(src, dst, {options}{barrier})"
+
+
+def to_layout(src: str, dst: str) -> str:
+    """Source that plans a conversion, and the call that makes it in a kernel."""
+    return f"{copy(src, dst)}\n# In a Mosaic GPU kernel: layoutalg_mosaic.to_layout(x, dst.layout, scratch)"
+
+
+def fragment(layout: str = "WGMMA", dtype: str = "bf16", shape: str = "(64, 64)") -> str:
+    """Source for an array in registers, in a named layout."""
+    return f'Fragment({shape}, "{dtype}", la.named("{layout}"))'
+
+
 def operand(rows: int, k: int, dtype: str = "bf16", swizzle: int = 128, options: str = "") -> str:
     """Source for a K-major operand in shared memory, whose rows are `swizzle` bytes or a multiple of that."""
     bits = {"tf32": 32, "bf16": 16, "f16": 16, "e2m1": 4}.get(dtype, 8)

@@ -8,10 +8,15 @@ import pytest
 from jax.experimental.mosaic.gpu import tcgen05
 from jaxlib.mlir import ir
 
+import jax_array_provocations
+import jax_provocations
+import jax_tma_provocations
 import layoutalg as la
 from jax_indices import emitting
-from jax_provocations import IS_RECENT, PROVOCATIONS
+from jax_provocations import IS_RECENT
 from layoutalg.explain import explain, topics
+
+PROVOCATIONS = jax_provocations.PROVOCATIONS | jax_array_provocations.PROVOCATIONS | jax_tma_provocations.PROVOCATIONS
 
 # Raised only if JAX contradicts its own earlier checks, or calls its own helpers wrongly.
 INTERNAL = ("Should not happen", "Unsupported reduction kind", "Unsupported reduction dtype", "dtype=", "shape=")
@@ -41,6 +46,15 @@ def test_what_jax_raises_is_explained_by_its_topic(name, call):
     message, trace = provoke(call)
     assert [found.name for found in explain(trace)] == [name], message
     assert explain(f"ValueError: {message}")[0].name == name
+
+
+@pytest.mark.parametrize(
+    ("options", "name"), [({"k": 48}, "shape"), ({"swizzle": 16}, "operands"), ({"swizzle": 64}, "operands")]
+)
+def test_words_that_wgmma_shares_with_tcgen05_are_told_apart(options, name):
+    message, trace = provoke(lambda: jax_array_provocations.wgmma(**options))
+    assert [found.name for found in explain(trace)] == [f"jax-wgmma-{name}"], message
+    assert f"jax-wgmma-{name}" in explain(message)[0].cause
 
 
 def test_every_topic_is_provoked():

@@ -3,6 +3,8 @@
 Each runs in an MLIR module for sm_100, on values that are never computed: JAX checks only their types.
 """
 
+import inspect
+
 import jax
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
@@ -100,7 +102,8 @@ def format_metadata(dtype=jnp.bfloat16, shape=(128, 32, 2), fields=jnp.uint2):
 
 
 def descriptor(m, n, *dtypes):
-    tcgen05.create_instr_descriptor(m, n, *map(ir.Type.parse, dtypes[: 3 if IS_RECENT else 2]))
+    count = 3 if "b_dtype" in inspect.signature(tcgen05.create_instr_descriptor).parameters else 2
+    tcgen05.create_instr_descriptor(m, n, *map(ir.Type.parse, dtypes[:count]))
 
 
 def launch(scratch, cluster=(1, 1, 1)):
@@ -314,7 +317,6 @@ PROVOCATIONS = {
         lambda: mma(n=384),
         lambda: mma(n=1024),
         lambda: mma(n=256, d=tmem((128, 512)), collective=True),
-        lambda: descriptor(128, 264, "f32", "f16", "f16"),
     ],
     "mma-n-multiple": [lambda: mma(n=24, dtype="i8", acc="i32"), lambda: mma(m=64, n=64)],
     "mma-k-multiple": [lambda: mma(k=48)],
