@@ -154,6 +154,8 @@ def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
             bundle.positions[int(within[0, 0, at])] = int(columns[at])
         offsets = set(shape.slot_column.tolist())
         complete = [bundle for bundle in bundles.values() if offsets <= bundle.positions.keys()]
+        # If an instruction's matrices are neighbours in a row, a swizzle leaves few distinct addresses to compute.
+        complete.sort(key=lambda bundle: bundle.rows[0, 0])
         batches += _instructions(form, shape, complete, warps[:, 0], atom_bits)
     return batches
 
