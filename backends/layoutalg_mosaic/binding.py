@@ -15,9 +15,10 @@ from layoutalg_mosaic.aliasing import refuse_aliases
 from layoutalg_mosaic.analysis import columns_skipped, constant_of, is_in_one_thread
 from layoutalg_mosaic.callers import WARP, WARPGROUP, calling_threads
 from layoutalg_mosaic.kernels import MosaicBackend, address_of
-from layoutalg_mosaic.operands import constant, integer
+from layoutalg_mosaic.operands import constant, integer, word_of
 from layoutalg_mosaic.origins import show_warnings
 from layoutalg_mosaic.packing import to_words
+from layoutalg_mosaic.row_bounds import Guard
 from layoutalg_mosaic.tensor_maps import tensor_maps_of
 from layoutalg_mosaic.translation import translate_program
 from layoutalg_mosaic.views import (
@@ -56,7 +57,9 @@ def scratch_budget(scratch: Any) -> int:
     return max(size - lost % SCRATCH_ALIGNMENT, 0)
 
 
-def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: Any) -> dict[str, list[Value]]:
+def run_plan(
+    plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: Any, guard: Guard | None = None
+) -> dict[str, list[Value]]:
     """Emits `plan` on the objects that `operands` names, and returns the registers of each fragment that it writes."""
     program = program_for(MosaicBackend(), plan)
     tiles = {tile.name: tile.parent for tile in plan.operations[0].tiles.values()}
@@ -77,7 +80,7 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
     starts = {name: scalar_of(operands[name]) for name in program.variables}
     for name, start in starts.items():
         check_start(plan.operations, name, constant_of(start))
-    variables = {name: _word(start) for name, start in starts.items()}
+    variables = {name: word_of(start) for name, start in starts.items()}
     maps = tensor_maps_of(program, operands)
     elect = True
     if any(effect.asynchronous for instruction in program.instructions for effect in instruction.effects):
@@ -86,7 +89,9 @@ def run_plan(plan: la.Plan, operands: Mapping[str, Any], scratch: Any, barrier: 
     else:
         _require_whole_warpgroups()
     show_warnings(plan.report)
-    return translate_program(program, bases, variables, inputs, maps, elect=elect)
+    if guard is not None:
+        program, variables = guard.applied(program), variables | guard.variables()
+    return translate_program(program, bases, variables, inputs, maps, elect=elect, zero_skipped=guard is not None)
 
 
 def run_commit(barrier: Any, cta_group: int) -> None:
@@ -139,16 +144,6 @@ def _barrier_address(barrier: Any) -> Value:
     if not hasattr(barrier, "get_ptr"):
         raise BAD_ARGUMENT.error(f"barrier must be one of Mosaic GPU's mbarriers, not {barrier!r}")
     return llvm.ptrtoint(integer(32), barrier.get_ptr())
-
-
-def _word(start: Any) -> Value:
-    if isinstance(start, int):
-        return constant(start)
-    if isinstance(start.type, ir.IndexType):
-        return arith.index_castui(integer(32), start)
-    if start.type.width == 32:
-        return start
-    return (arith.trunci if start.type.width > 32 else arith.extui)(integer(32), start)
 
 
 def _scratch_address(buffer: plans.Buffer, scratch: Any) -> Value:

@@ -8,6 +8,8 @@ any other value, such as one loaded from memory, is taken to be the same in all 
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import operator
 from collections.abc import Callable, Iterator
 from math import prod
@@ -22,6 +24,7 @@ from layoutalg_mosaic.analysis import constant_of, maker_of
 WARP, WARPGROUP = utils.WARP_SIZE, utils.WARPGROUP_SIZE
 _LARGEST_BLOCK = (1024, 1, 1)
 _DEPTH = 64
+_GROUP = contextvars.ContextVar("group", default=WARPGROUP)
 
 # Operations on unsigned values. The signed ones agree with them while no operand is negative.
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -49,6 +52,16 @@ class PerThread(NamedTuple):
     known: bool = True
 
 
+@contextlib.contextmanager
+def calling_in_groups_of(threads: int) -> Iterator[None]:
+    """Inside, each group of this many threads makes a call of its own, as each warp does in Pallas's `warp_map`."""
+    token = _GROUP.set(threads)
+    try:
+        yield
+    finally:
+        _GROUP.reset(token)
+
+
 def calling_threads() -> list[list[int]]:
     """For each warpgroup that can get here, the threads that do, by their index in the block."""
     blocks = list(_enclosing_blocks())
@@ -58,7 +71,8 @@ def calling_threads() -> list[list[int]]:
     for condition in conditions:
         if condition.known:
             reached &= condition.values != 0
-    groups = [group[reached[group]] for group in np.split(evaluator.threads, evaluator.threads[WARPGROUP::WARPGROUP])]
+    size = _GROUP.get()
+    groups = [group[reached[group]] for group in np.split(evaluator.threads, evaluator.threads[size::size])]
     if any(len(set(one.values[group])) > 1 for one in conditions if not one.known for group in groups):
         raise BAD_ARGUMENT.error(
             "which threads of a warpgroup make this call is known only at run time; branch on the warpgroup's index, "

@@ -15,13 +15,16 @@ from typing import Any
 import layoutalg as la
 from layoutalg.backend import BACKEND_UNSUPPORTED, BAD_ARGUMENT, integer
 from layoutalg.hardware import target_of
-from layoutalg_mosaic._jax import Value, ir, mgpu
+from layoutalg_mosaic._jax import Value, ir, mgpu, tcgen05
 from layoutalg_mosaic.agreement import local_shape
 from layoutalg_mosaic.analysis import SHARED_START
 from layoutalg_mosaic.binding import current_target, run_commit, run_plan, scratch_budget
+from layoutalg_mosaic.conventions import for_copy, for_mma, operand_view, refuse_stand_in
+from layoutalg_mosaic.operands import constant
 from layoutalg_mosaic.origins import blaming
 from layoutalg_mosaic.packing import from_words
-from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, rebased, view
+from layoutalg_mosaic.row_bounds import Guard, Rows, guarded, loaded_shape, split_rows
+from layoutalg_mosaic.views import View, element_type, fragment_of, is_memref, rebased, refuse_pallas_value, view
 
 
 @blaming()
@@ -49,11 +52,21 @@ def load(
     """`ref[index]` as a `FragmentedArray` in `layout`. `ref` is a `TMEMRef`, a memref or a `view`.
 
     `index` holds slices, `mgpu.ds` or `dynamic_slice`, in the logical shape. The keywords are those of `view`.
+    Where the rows are `slice(lo, hi)` with a bound that is known only at run time, or do not fill `layout`, the result
+    has all the ref's rows, and the others are zero.
     """
-    part = _sliced(view(ref, swizzle=swizzle, tiling_rank=tiling_rank, is_signed=is_signed), index)
-    target = la.Fragment(part.shape, part.tile.dtype, layout)
-    words = _run(la.Copy, {"src": part, "dst": View(target, None)}, scratch)["dst"]
-    return _array(words, target, jax_layout(layout, target))
+    whole = view(ref, swizzle=swizzle, tiling_rank=tiling_rank, is_signed=is_signed)
+    rows, entries = split_rows(() if index is None else index, whole.shape[0])
+    part, guard = whole[entries], None
+    shape = loaded_shape(whole.shape, entries, layout) if entries else part.shape
+    target = la.Fragment(shape, part.tile.dtype, layout)
+    if shape != part.shape:
+        return copy(part, view(_zeros(target, layout), dtype=target.dtype)[entries[0]], scratch=scratch)
+    if rows is not None and isinstance(part.tile, la.GmemTile):
+        part, guard = guarded(part, rows)
+    words = _run(la.Copy, {"src": part, "dst": View(target, None)}, scratch, guard=guard)["dst"]
+    x = _array(words, target, jax_layout(layout, target))
+    return x if rows is None or guard is not None else rows.mask(x).select(x, _zeros(target, layout))
 
 
 @blaming()
@@ -72,6 +85,7 @@ def store(
 
     If `x` has the shape of all of `ref`, it is `ref[index] = x[index]`, for which no element changes thread. The ref's
     sign is that of `x`, and its `tiling_rank` the number of axes that it has and `x` has not, unless they are given.
+    The bounds of the rows, `slice(lo, hi)`, may be MLIR integers; they are clamped to the ref's.
     """
     _require_array(x)
     if not isinstance(ref, View):
@@ -79,10 +93,32 @@ def store(
         if tiling_rank is None and is_memref(plain := getattr(ref, "ref", ref)):
             tiling_rank = max(plain.type.rank - len(x.shape), 0)
     whole = view(ref, swizzle=swizzle, tiling_rank=tiling_rank, is_signed=is_signed)
-    source, part = view(x), _sliced(whole, index)
+    rows, entries = split_rows(() if index is None else index, whole.shape[0])
+    source, part = view(x), whole[entries]
     if x.shape == whole.shape != part.shape:
-        source = source[index]
-    _run(la.Copy, {"src": source, "dst": part}, scratch, reduce=reduce)
+        source = source[entries]
+    if rows is None:
+        _run(la.Copy, {"src": source, "dst": part}, scratch, reduce=reduce)
+    elif isinstance(part.tile, la.GmemTile):
+        part, guard = guarded(part, rows)
+        _run(la.Copy, {"src": source, "dst": part}, scratch, guard=guard, reduce=reduce)
+    elif reduce is None:
+        _merge_rows(source, part, rows, scratch)
+    else:
+        raise BACKEND_UNSUPPORTED.error("a reduction into rows with run-time bounds needs a ref in global memory")
+
+
+def _merge_rows(source: View, part: View, rows: Rows, scratch: Any) -> None:
+    """Stores `source` to `rows` of `part`, and to its other rows what they held."""
+    x = source.source
+    if isinstance(x.layout, mgpu.WGSplatFragLayout):
+        raise BAD_ARGUMENT.error("give the splat a layout first: rows with run-time bounds are merged in registers")
+    old = copy(part, source, scratch=scratch)
+    if isinstance(part.tile, la.TmemTile):
+        tcgen05.wait_load_tmem()
+    else:
+        mgpu.warpgroup_barrier()
+    copy(View(source.tile, rows.mask(x).select(x, old), source.starts), part, scratch=scratch)
 
 
 @blaming()
@@ -96,15 +132,20 @@ def copy(
     barrier: Any = None,
     multicast: bool = False,
     leader: bool = False,
+    cta_group: int = 1,
 ) -> mgpu.FragmentedArray | Any:
     """`Copy` between any two of JAX's objects or `view`s of them. If `dst` is an array, the new array is returned.
 
     Shared memory to TMEM is `tcgen05.cp`, which is asynchronous: it arrives at `barrier` once it has finished.
     So is `via="tma"`. A load arrives once at `barrier`, with its bytes. A store commits a bulk group, which
     `ctx.await_async_copy` waits for.
+
+    JAX's refs of sparse metadata and of scales are taken as they are. With `cta_group=2`, the refs of a `tcgen05.cp`
+    are this block's, and the pair's even block copies in both.
     """
-    options = {"reduce": reduce, "via": via, "multicast": multicast, "leader": leader}
-    source, target = view(src), view(dst)
+    options: dict[str, Any] = {"reduce": reduce, "via": via, "multicast": multicast, "leader": leader}
+    source, target = for_copy(operand_view(src), operand_view(dst), _cta_group(cta_group) == 2)
+    _require_untiled(source, target)
     outputs = _run(la.Copy, {"src": source, "dst": target}, scratch, barrier, **options)
     if not isinstance(old := target.source, mgpu.FragmentedArray):
         return None
@@ -127,13 +168,18 @@ def mma(
 ) -> None:
     """`Mma` on JAX's refs or `view`s of them, with `Mma`'s other `options`. It arrives at `barrier` when done.
 
-    `accumulate` may also be an MLIR `i1`, such as "this is not the loop's first step".
+    `accumulate` may also be an MLIR `i1`, such as "this is not the loop's first step". JAX's refs of metadata and
+    scales are taken as they are, and with `cta_group=2` a plain ref is this block's part of the pair's operand.
     """
     if unknown := options.keys() - {"cta_group", "kind", "negate_a", "negate_b", "saturate"}:
         raise BAD_ARGUMENT.error(f"Mma has no option {min(unknown)!r}")
     given = {"a": a, "b": b, "metadata": metadata, "a_scale": a_scale, "b_scale": b_scale}
-    views = {role: view(ref) for role, ref in given.items() if ref is not None}
+    views = {role: operand_view(ref) for role, ref in given.items() if ref is not None}
     views["d"] = d if isinstance(d, View) else view(d, is_signed=True)  # an integer accumulator is always s32
+    for role in ("a", "b"):
+        if role in views and len(views[role].shape) > 2:
+            _require_untiled(views[role], views["d"])
+    views = for_mma(views, _cta_group(options.get("cta_group", 1)) == 2, options.get("kind"))
     flags = {}
     if isinstance(accumulate, ir.Value) and accumulate.type == ir.IntegerType.get_signless(1):
         flags, accumulate = {"accumulate": accumulate}, la.ir.Variable("accumulate")
@@ -148,9 +194,7 @@ def commit(barrier: Any, *, cta_group: int = 1) -> None:
     """
     if not target_of(target := current_target()).tcgen05:
         raise BACKEND_UNSUPPORTED.error(f"a commit is for tcgen05 instructions, and {target} has none")
-    if (group := integer(cta_group, "cta_group")) not in (1, 2):
-        raise BAD_ARGUMENT.error(f"cta_group is 1 or 2, not {group}")
-    run_commit(barrier, group)
+    run_commit(barrier, _cta_group(cta_group))
 
 
 @blaming()
@@ -186,11 +230,28 @@ def jax_layout(layout: Any, fragment: la.Fragment) -> Any:
 
 def _require_array(x: Any) -> None:
     if not isinstance(x, mgpu.FragmentedArray):
+        refuse_pallas_value(x)
         raise BAD_ARGUMENT.error(f"expected a FragmentedArray, not {x!r}")
 
 
-def _sliced(whole: View, index: Any) -> View:
-    return whole if index is None else whole[index]
+def _cta_group(value: Any) -> int:
+    if (group := integer(value, "cta_group")) not in (1, 2):
+        raise BAD_ARGUMENT.error(f"cta_group is 1 or 2, not {group}")
+    return group
+
+
+def _require_untiled(*views: View) -> None:
+    """A ref of four axes beside a matrix is most likely a tiled one that has not been described."""
+    matrix, other = sorted(views, key=lambda one: len(one.shape))
+    if (len(matrix.shape), len(other.shape)) == (2, 4) and is_memref(other.source):
+        raise BAD_ARGUMENT.error(
+            f"a ref of shape {other.shape} is not a matrix; "
+            "if it is tiled, pass lam.view(ref, swizzle=..., tiling_rank=2)"
+        )
+
+
+def _zeros(fragment: la.Fragment, layout: Any) -> Any:
+    return _array([constant(0)] * fragment.registers, fragment, jax_layout(layout, fragment))
 
 
 def _array(words: list[Value], fragment: la.Tile, layout: Any) -> Any:
@@ -217,6 +278,7 @@ def _run(
     scratch: Any,
     barrier: Any = None,
     flags: Mapping[str, Value] | None = None,
+    guard: Guard | None = None,
     **options: Any,
 ) -> dict[str, list[Value]]:
     """Plans `kind` on the views, and emits it. Views of one object are one buffer, so that overlaps are seen."""
@@ -226,6 +288,7 @@ def _run(
     # The host makes a tensor map, before any run-time start is known, so it must describe the whole ref.
     is_tma = kind is la.Copy and kind(views["src"].tile, views["dst"].tile, **options).via == "tma"
     for role, one in views.items():
+        refuse_stand_in(one)
         name = names.setdefault((id(one.source), one.tile.parent), role)
         is_alone = sum(other.source is one.source for other in views.values()) == 1
         named = (rebased(one) if is_alone and not is_tma else one).named(name, f"{role}_")
@@ -233,4 +296,4 @@ def _run(
         operands |= {name: named.source, **named.starts}
     op = kind(**tiles, **options)
     plan = la.plan(op, target=current_target(), scratch_bytes=scratch_budget(scratch), barrier=barrier is not None)
-    return run_plan(plan, operands, scratch, barrier)
+    return run_plan(plan, operands, scratch, barrier, guard)

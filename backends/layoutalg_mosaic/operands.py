@@ -32,6 +32,17 @@ def constant(value: int, bits: int = 32) -> Value:
     return arith.constant(integer(bits), (value + half) % (2 * half) - half)
 
 
+def word_of(start: Any) -> Value:
+    """An integer, or an MLIR integer or index, in 32 bits."""
+    if isinstance(start, int):
+        return constant(start)
+    if isinstance(start.type, ir.IndexType):
+        return arith.index_castui(integer(32), start)
+    if start.type.width == 32:
+        return start
+    return (arith.trunci if start.type.width > 32 else arith.extui)(integer(32), start)
+
+
 def inline_asm(text: str, operands: Sequence[Value], results: int = 0, pure: bool = False) -> list[Value]:
     """Inline PTX with `results` 32-bit results."""
     word, wide = integer(32), integer(64)

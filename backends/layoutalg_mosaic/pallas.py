@@ -1,23 +1,38 @@
-"""Layout conversions, and TMEM loads and stores in any layout, inside a Pallas kernel under either lowering semantics.
+"""Conversions, loads, stores, copies and MMAs inside a Pallas kernel, under either lowering semantics.
 
 A layout is Pallas's, Mosaic GPU's or ours. Pallas infers layouts only after tracing, so an array's own is given as
-`source`. `scratch` is a ref in shared memory, as for `layoutalg_mosaic.to_layout`.
+`source`. A ref's tiling and swizzle come from its transforms. `scratch` is any contiguous ref in shared memory.
+`copy`, `mma` and `commit` may be called in `warp_map`, where each warp that calls issues its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT
 from layoutalg_mosaic import embedding
-from layoutalg_mosaic._jax import jax, tcgen05, utils
-from layoutalg_mosaic._jax.pallas import FixedLayout, pl, plgpu, tmem_address, tmem_layout_of
+from layoutalg_mosaic._jax import ir, jax, mgpu, tcgen05, utils
+from layoutalg_mosaic._jax.pallas import (
+    Barrier,
+    FixedLayout,
+    Ref,
+    Scope,
+    call,
+    is_barrier,
+    is_collective,
+    is_ref,
+    pl,
+    plgpu,
+)
+from layoutalg_mosaic.callers import WARP, WARPGROUP, calling_in_groups_of
 from layoutalg_mosaic.origins import blaming, current_call
+from layoutalg_mosaic.pallas_refs import dropped_axes, is_global, is_tma, mapped_view_of, scratch_of, view_of
+from layoutalg_mosaic.row_bounds import loaded_shape
 from layoutalg_mosaic.views import Moving
 
-__all__ = ["layout_of", "load", "store", "to_layout"]
+__all__ = ["commit", "copy", "layout_of", "load", "mma", "store", "to_layout"]
 
 
 @blaming()
@@ -29,39 +44,140 @@ def layout_of(layout: Any, shape: tuple[int, ...]) -> FixedLayout:
 @blaming()
 def to_layout(x: Any, layout: Any, scratch: Any = None, *, source: Any) -> jax.Array:
     """`x`, which has the layout `source`, in `layout`."""
-    target = layout_of(layout, _shape_of(x))
+    own, target = layout_of(source, _shape_of(x)), layout_of(layout, x.shape)
+    _require_refs(scratch=scratch)
+
+    def body(scope: Scope, x: Any, scratch: Ref | None) -> Any:
+        _require_warpgroup(scope, "to_layout")
+        _order(scope, scratch is not None)
+        return embedding.to_layout(x, target.layout, scratch_of(scratch))
+
     result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, target)
-    return _inline(
-        lambda arrays, scratch: embedding.to_layout(arrays[0], target.layout, scratch), [(x, source)], scratch, result
-    )
+    return _call(body, [_held_in(x, own), scratch], written=[scratch], layout=own, result=result)
 
 
 @blaming()
 def load(ref: Any, layout: Any, index: Any = None, scratch: Any = None) -> jax.Array:
-    """`ref[index]` in `layout`, for a ref in TMEM. Call `plgpu.wait_load_tmem` before overwriting what it read.
+    """`ref[index]` in `layout`, from any memory. Call `plgpu.wait_load_tmem` before overwriting TMEM that it read.
 
-    `index` holds slices, `pl.ds` or `layoutalg_mosaic.dynamic_slice`, along rows as well as columns.
+    `index` holds slices, `pl.ds` or `layoutalg_mosaic.dynamic_slice`. Where the rows are `slice(lo, hi)` with a bound
+    that is known only at run time, or do not fill `layout`, the result has all the ref's rows, and the others are zero.
     """
-    part = _Part(ref, index)
-    target = layout_of(layout, part.shape)
+    _require_refs("ref", ref=ref, scratch=scratch)
+    entries = _entries_of(index)
+    shape = loaded_shape(tuple(ref.shape), entries, layout)
+    target = layout_of(layout, shape)
 
-    def body(scalars: list[Any], scratch: Any) -> Any:
-        tmem, index = part.lowered(scalars)
-        return embedding.load(tmem, target.layout, index, scratch, is_signed=utils.is_signed(ref.dtype))
+    def body(scope: Scope, ref: Ref, scratch: Ref | None, *scalars: Any) -> Any:
+        _require_warpgroup(scope, "load")
+        _order(scope, scratch is not None)
+        return embedding.load(view_of(ref), target.layout, _lowered(entries, scalars), scratch_of(scratch))
 
-    return _inline(body, part.scalars, scratch, plgpu.ShapeDtypeStruct(part.shape, ref.dtype, target))
+    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, target)
+    return _call(body, [ref, scratch, *_traced(entries)], written=[scratch], result=result)
 
 
 @blaming()
-def store(x: Any, ref: Any, index: Any = None, scratch: Any = None, *, source: Any) -> None:
-    """`ref[index] = x`, for `x` in the layout `source` and a ref in TMEM. Call `plgpu.commit_tmem` before an MMA."""
-    part = _Part(ref, index)
+def store(x: Any, ref: Any, index: Any = None, scratch: Any = None, *, source: Any, reduce: str | None = None) -> None:
+    """`ref[index] = x`, or the reduction of the two, for `x` in the layout `source` and a ref in any memory.
 
-    def body(arrays: list[Any], scratch: Any) -> None:
-        tmem, index = part.lowered(arrays[1:])
-        embedding.store(arrays[0], tmem, index, scratch=scratch, is_signed=utils.is_signed(ref.dtype))
+    If `x` has all the ref's rows it is `ref[index] = x[index]`, and the bounds of the rows may be known only at run
+    time. For multimem, give a `plgpu.multicast_ref`. Call `plgpu.commit_tmem` or `plgpu.commit_smem` before an MMA.
+    """
+    own, entries = layout_of(source, _shape_of(x)), _entries_of(index)
+    _require_refs("ref", ref=ref, scratch=scratch)
 
-    _inline(body, [(x, source), *part.scalars], scratch, None)
+    def body(scope: Scope, x: Any, ref: Ref, scratch: Ref | None, *scalars: Any) -> None:
+        _require_warpgroup(scope, "store")
+        is_linear = not isinstance(ref.source, tcgen05.TMEMRef)
+        _order(scope, is_linear or scratch is not None)
+        embedding.store(x, view_of(ref), _lowered(entries, scalars), reduce, scratch_of(scratch))
+        _order(scope, is_linear)
+
+    _call(body, [_held_in(x, own), ref, scratch, *_traced(entries)], written=[ref, scratch], layout=own)
+
+
+@blaming()
+def copy(
+    src: Any, dst: Any, barrier: Any = None, via: str | None = None, reduce: str | None = None, *, scratch: Any = None
+) -> None:
+    """`Copy` between two refs. JAX's refs of sparse metadata and of scales are taken as they are.
+
+    Shared memory to TMEM is `tcgen05.cp`, which arrives at `barrier` once it has finished. With `via="tma"`, a load
+    counts as one of the barrier's `num_arrivals`, and `plgpu.wait_smem_to_gmem` waits for a store.
+    """
+    _require_refs("src", "dst", src=src, dst=dst, scratch=scratch)
+    _require_barrier(barrier)
+    cta_group = 1 + is_collective(dst)
+
+    def body(scope: Scope, src: Ref, dst: Ref, scratch: Ref | None, barrier: Barrier | None) -> None:
+        _order(scope)
+        if is_tma(src, dst, via):
+            units = dropped_axes(src if is_global(src) else dst)
+            views = [mapped_view_of(ref) if is_global(ref) else view_of(ref, unit_axes=units) for ref in (src, dst)]
+            embedding.copy(*views, via=via, reduce=reduce, barrier=_for_one_arrival(scope, barrier))
+            return
+        options = {"scratch": scratch_of(scratch), "barrier": _for_commit(barrier), "cta_group": cta_group}
+        embedding.copy(view_of(src), view_of(dst), via=via, reduce=reduce, **options)
+        _order(scope, not isinstance(dst.source, tcgen05.TMEMRef))
+
+    _call(body, [src, dst, scratch, barrier], written=[dst, scratch, barrier])
+
+
+@blaming()
+def mma(
+    d: Any,
+    a: Any,
+    b: Any,
+    accumulate: Any = True,
+    metadata: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    barrier: Any = None,
+    **options: Any,
+) -> None:
+    """`d = a @ b`, plus `d` if `accumulate`, which may be traced. It arrives at `barrier` when done.
+
+    float32 operands are read as tf32. If `d` is collective, each ref is this block's part of a pair's. `options` are
+    those of `layoutalg_mosaic.mma`.
+    """
+    refs = {"d": d, "a": a, "b": b, "metadata": metadata, "a_scale": a_scale, "b_scale": b_scale}
+    _require_refs("d", "a", "b", **refs)
+    _require_barrier(barrier)
+    options.setdefault("cta_group", 1 + is_collective(d))
+    is_traced = isinstance(accumulate, jax.Array)
+    if is_traced and (accumulate.shape or accumulate.dtype != bool):
+        raise BAD_ARGUMENT.error(f"accumulate must be one boolean, such as step > 0, not {jax.typeof(accumulate)}")
+
+    def body(scope: Scope, flag: Any, barrier: Barrier | None, *lowered: Ref | None) -> None:
+        views = {
+            role: view_of(ref, dtype="tf32" if role in ("a", "b") and ref.dtype == "float32" else None)
+            for role, ref in zip(refs, lowered, strict=True)
+            if ref is not None
+        }
+        _order(scope)
+        embedding.mma(**views, accumulate=flag if is_traced else accumulate, barrier=_for_commit(barrier), **options)
+
+    _call(body, [accumulate if is_traced else None, barrier, *refs.values()], written=[d, barrier])
+
+
+@blaming()
+def commit(barrier: Any, *, cta_group: int = 1) -> None:
+    """Arrives at `barrier` once the MMAs and `tcgen05.cp`s that the same threads called for have finished."""
+    _require_barrier(barrier, is_optional=False)
+    _call(lambda _, barrier: embedding.commit(_for_commit(barrier), cta_group=cta_group), [barrier], written=[barrier])
+
+
+def _call(
+    body: Callable[..., Any], operands: Sequence[Any], written: Sequence[Any], layout: Any = None, result: Any = None
+) -> Any:
+    origin = current_call()
+
+    def lowered(scope: Scope, *values: Any) -> Any:
+        with blaming(origin), calling_in_groups_of(WARP if scope.is_warp else WARPGROUP):
+            return body(scope, *values)
+
+    return call(lowered, operands, written, layout, result)
 
 
 def _shape_of(x: Any) -> tuple[int, ...]:
@@ -70,46 +186,95 @@ def _shape_of(x: Any) -> tuple[int, ...]:
     return tuple(x.shape)
 
 
-class _Part:
-    """A TMEM ref and an index, split into what is static and the scalars that must be passed to the kernel's code."""
+def _held_in(x: Any, layout: FixedLayout) -> Any:
+    """Mosaic has no cast to a splat. An array that is not one is refused when the call is lowered."""
+    return x if isinstance(layout.layout, mgpu.WGSplatFragLayout) else plgpu.layout_cast(x, layout)
 
-    def __init__(self, ref: Any, index: Any) -> None:
-        self.layout = tmem_layout_of(ref)
-        if self.layout is None or len(ref.shape) != 2:
-            raise BAD_ARGUMENT.error(f"expected a Pallas ref to a matrix in TMEM, not {ref!r}")
-        self.whole = jax.ShapeDtypeStruct(ref.shape, ref.dtype)
-        entries = () if index is None else index if type(index) is tuple else (index,)
-        self.entries = [_entry_of(entry) for entry in entries]
-        starts = [jax.numpy.int32(entry.start) for entry in self.entries if isinstance(entry, Moving)]
-        self.scalars = [(scalar, None) for scalar in (tmem_address(ref, self.layout), *starts)]
-        sizes = tuple(slice(0, entry.size) if isinstance(entry, Moving) else entry for entry in self.entries)
-        self.shape = la.GmemTile(ref.shape, "u8")[sizes].shape
 
-    def lowered(self, scalars: list[Any]) -> tuple[Any, tuple[Any, ...]]:
-        address, starts = scalars[0].registers.item(), iter(scalars[1:])
-        ref = tcgen05.TMEMRef(address, self.whole.shape, utils.dtype_to_ir_type(self.whole.dtype), self.layout)
-        return ref, tuple(one._replace(start=next(starts)) if isinstance(one, Moving) else one for one in self.entries)
+def _require_refs(*needed: str, **refs: Any) -> None:
+    for role, ref in refs.items():
+        if not is_ref(ref) and (ref is not None or role in needed):
+            advice = "; lap.load and lap.store move arrays" if isinstance(ref, jax.Array) else ""
+            raise BAD_ARGUMENT.error(f"expected a Pallas ref as {role}, not {ref!r}{advice}")
+
+
+def _require_barrier(barrier: Any, is_optional: bool = True) -> None:
+    if barrier is None and is_optional:
+        return
+    if not is_barrier(barrier):
+        raise BAD_ARGUMENT.error(f"barrier must be a ref to a plgpu.Barrier, not {barrier!r}")
+    if barrier.size != 1:
+        raise BAD_ARGUMENT.error(f"barrier is an array of {barrier.size} barriers; choose one with .at[index]")
+
+
+def _require_warpgroup(scope: Scope, name: str) -> None:
+    if scope.is_warp:
+        raise BAD_ARGUMENT.error(
+            f"an array is spread over a whole warpgroup, so call lap.{name} outside warp_map; "
+            "one warp can call lap.copy, lap.mma and lap.commit"
+        )
+
+
+def _order(scope: Scope, is_needed: bool = True) -> None:
+    """Pallas runs a warpgroup as one thread, so its own accesses to memory are ordered by barriers too."""
+    if is_needed and scope.auto_barriers and not scope.is_warp:
+        mgpu.warpgroup_barrier()
+
+
+def _for_commit(barrier: Barrier | None) -> Any:
+    if barrier is not None and not barrier.orders_tensor_core:
+        raise BAD_ARGUMENT.error("the tensor core arrives only at a plgpu.Barrier(orders_tensor_core=True)")
+    return barrier and barrier.ref
+
+
+def _for_one_arrival(scope: Scope, barrier: Barrier | None) -> Any:
+    """Unless it orders the tensor core, a barrier counts 128 for each of Pallas's arrivals. This makes 127 of them."""
+    if barrier is None:
+        return None
+    plain = getattr(barrier.ref, "barrier", barrier.ref)
+    plain = getattr(plain, "barrier_ref", plain)
+    if not barrier.orders_tensor_core:
+        with mgpu.single_thread(utils.ThreadSubset.WARP if scope.is_warp else utils.ThreadSubset.WARPGROUP):
+            plain.arrive(WARPGROUP - 1, can_complete=False)
+    return plain
+
+
+def _entries_of(index: Any) -> tuple[Any, ...]:
+    entries = () if index is None else index if type(index) is tuple else (index,)
+    return tuple(_entry_of(entry) for entry in entries)
 
 
 def _entry_of(entry: Any) -> Any:
     if isinstance(entry, pl.Slice):
         if entry.stride != 1:
-            raise BAD_ARGUMENT.error(f"a slice of TMEM has stride 1, not {entry.stride}")
+            raise BAD_ARGUMENT.error(f"a slice has stride 1, not {entry.stride}")
         entry = Moving(entry.start, entry.size, None, None)
     if isinstance(entry, Moving) and isinstance(entry.start, int):
         return slice(entry.start, entry.start + entry.size)
     return entry
 
 
-def _inline(body: Callable[[list[Any], Any], Any], arrays: list[tuple[Any, Any]], scratch: Any, result: Any) -> Any:
-    """Calls `body` when the kernel is lowered, with each (array, layout) as a `FragmentedArray`. Scalars have none."""
-    call, refs = current_call(), [] if scratch is None else [scratch]
-    layouts = [plgpu.Layout.WG_SPLAT(()) if one is None else layout_of(one, _shape_of(x)) for x, one in arrays]
-    values = [plgpu.layout_cast(x, one) if x.shape else x for (x, _), one in zip(arrays, layouts, strict=True)]
+def _traced(entries: Sequence[Any]) -> Iterator[Any]:
+    """The starts and bounds that the kernel computes."""
+    for entry in entries:
+        ends = (entry.start, entry.stop) if isinstance(entry, slice) else entry[:1] if isinstance(entry, Moving) else ()
+        for end in ends:
+            if isinstance(end, jax.Array):
+                if end.shape or not jax.numpy.issubdtype(end.dtype, jax.numpy.integer):
+                    raise BAD_ARGUMENT.error(f"a slice starts and stops at one integer, not {jax.typeof(end)}")
+                yield end.astype("int32")
 
-    def lowered(context: Any, *operands: Any) -> Any:
-        with blaming(call):
-            return body(list(operands[: len(values)]), operands[-1] if refs else None)
 
-    types = (*layouts, *(plgpu.RefType() for _ in refs))
-    return plgpu.inline_mgpu(arg_types=types, return_type=result)(lowered)(*values, *refs)
+def _lowered(entries: Sequence[Any], scalars: Sequence[ir.Value]) -> tuple[Any, ...]:
+    """`entries`, with `scalars` in the places that `_traced` found."""
+    values = iter(scalars)
+
+    def end(value: Any) -> Any:
+        return next(values) if isinstance(value, jax.Array) else value
+
+    def lowered(entry: Any) -> Any:
+        if isinstance(entry, slice):
+            return slice(end(entry.start), end(entry.stop), entry.step)
+        return entry._replace(start=end(entry.start)) if isinstance(entry, Moving) else entry
+
+    return tuple(map(lowered, entries))

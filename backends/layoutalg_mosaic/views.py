@@ -11,7 +11,7 @@ import attrs
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT, OPERAND_MISMATCH, flag, integer
 from layoutalg_mosaic import agreement
-from layoutalg_mosaic._jax import Value, arith, ir, mgpu, tcgen05, utils
+from layoutalg_mosaic._jax import Value, arith, ir, jax, mgpu, tcgen05, utils
 from layoutalg_mosaic.analysis import Place, certainly_reaches, constant_of, divisor_of, place_of
 from layoutalg_mosaic.origins import blaming
 
@@ -76,11 +76,8 @@ class View:
 
     @blaming()
     def __getitem__(self, index: Any) -> View:
-        is_one = not isinstance(index, tuple) or isinstance(index, Moving | la.DynamicSlice)
-        entries, starts = [index] if is_one else list(index), dict(self.starts)
+        entries, starts = list(entries_of(index)), dict(self.starts)
         for at, entry in enumerate(entries):
-            if isinstance(entry, mgpu.DynamicSlice):
-                entry = Moving(entry.base, entry.length, None, None)
             if isinstance(entry, la.DynamicSlice):
                 raise BAD_ARGUMENT.error(f"{entry!r} has no value here; use mgpu.ds or layoutalg_mosaic.dynamic_slice")
             if isinstance(entry, Moving):
@@ -88,6 +85,15 @@ class View:
                 extent = self.shape[axis] if -len(self.shape) <= axis < len(self.shape) else 0
                 entries[at] = _slice_of(entry, extent, starts)
         return View(self.tile[tuple(entries)], self.source, starts)
+
+
+def entries_of(index: Any) -> tuple[Any, ...]:
+    """An index as a tuple, with a `Moving` for each `mgpu.ds`."""
+    is_one = not isinstance(index, tuple) or isinstance(index, Moving | la.DynamicSlice)
+    return tuple(
+        Moving(entry.base, entry.length, None, None) if isinstance(entry, mgpu.DynamicSlice) else entry
+        for entry in ([index] if is_one else index)
+    )
 
 
 def _slice_of(moving: Moving, extent: int, starts: dict[str, Value]) -> Any:
@@ -156,7 +162,16 @@ def view(
         return View(fragment_of(source, source.layout, dtype), source)
     if isinstance(source, tcgen05.TMEMRef):
         return View(la.TmemTile(source.shape, _dtype(source.dtype, is_signed, dtype), layout=source.layout), source)
+    refuse_pallas_value(source)
     raise BAD_ARGUMENT.error(f"expected a FragmentedArray, a TMEMRef, a memref or a MultimemRef, not {source!r}")
+
+
+def refuse_pallas_value(value: Any) -> None:
+    if isinstance(getattr(value, "ref", value), jax.core.Tracer) or hasattr(value, "aval"):
+        raise BAD_ARGUMENT.error(
+            f"{value!r} is one of JAX's values, and this call is for raw Mosaic GPU; in a Pallas kernel use "
+            "layoutalg_mosaic.pallas, as in lap.to_layout(x, layout, source=...), lap.load, lap.store or lap.copy"
+        )
 
 
 def _check_description(tile: Any, source: Any) -> None:
@@ -296,25 +311,28 @@ def _linear_tile(ref: Value, dtype: Any, swizzle: Any, tiling_rank: Any, multime
 
 def rebased(part: View) -> View:
     """A slice of a plain global ref as a ref of its own, so that planning does not depend on the array's size."""
-    tile, is_multimem = part.tile, isinstance(part.source, utils.MultimemRef)
-    ref = part.source.ref if is_multimem else part.source
+    tile, ref = part.tile, getattr(part.source, "ref", part.source)
     if not isinstance(tile, la.GmemTile) or not is_memref(ref) or tile.size == tile.parent.size:
         return part
-    if any(span.reach > tile.parent.shape[span.axis] for span in tile.spans):
-        return part
-    if utils.bitwidth(ref.type.element_type) < 8 or tile.parent != _own_tile(ref, tile):
+    return part if utils.bitwidth(ref.type.element_type) < 8 else as_own_ref(part) or part
+
+
+def as_own_ref(part: View) -> View | None:
+    """A slice of an untiled, unswizzled memref as a ref of its own. None for any other view."""
+    tile, is_multimem = part.tile, isinstance(part.source, utils.MultimemRef)
+    ref = part.source.ref if is_multimem else part.source
+    if not is_memref(ref) or any(span.reach > tile.parent.shape[span.axis] for span in tile.spans):
+        return None
+    if utils.bitwidth(ref.type.element_type) != utils.bitwidth(element_type(tile.dtype)):
+        return None
+    if tile.parent != _linear_tile(ref, tile.dtype, None, 0, is_multimem):
+        return None
+    if tile.size == tile.parent.size:
         return part
     index = tuple(mgpu.ds(_start_of(span, part.starts), span.size) for span in sorted(tile.spans))
     sliced = utils.memref_slice(ref, index)
     small = _linear_tile(sliced, tile.dtype, None, 0, is_multimem).transpose(*(span.axis for span in tile.spans))
     return View(small, utils.MultimemRef(sliced) if is_multimem else sliced)
-
-
-def _own_tile(ref: Value, like: la.GmemTile) -> la.Tile | None:
-    """`ref` as an untiled array of `like`'s type, if its elements have that width."""
-    if utils.bitwidth(ref.type.element_type) != utils.bitwidth(element_type(like.dtype)) or utils.is_smem_ref(ref):
-        return None
-    return _linear_tile(ref, like.dtype, None, 0, like.multimem)
 
 
 def _start_of(span: Any, starts: Mapping[str, Value]) -> Any:

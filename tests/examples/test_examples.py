@@ -15,11 +15,12 @@ COMPILED = {
     "row_slice_epilogue": "all equal NumPy's",
     "nvfp4_matmul": "the product equals NumPy's",
 }
+PALLAS = ("pallas_sparse_matmul", "pallas_nvfp4_matmul", "pallas_grouped_matmul")
 PLAIN = {"autotuner": "the cheapest, on the simulator, equals NumPy", "permutation_property": "not a permutation"}
 
 
 def test_every_example_is_listed():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*COMPILED, *PLAIN}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*COMPILED, *PALLAS, *PLAIN}
 
 
 @pytest.mark.parametrize("name", [*(pytest.param(name, marks=pytest.mark.compiler) for name in COMPILED), *PLAIN])
@@ -27,6 +28,15 @@ def test_example(name, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert (COMPILED | PLAIN)[name] in capsys.readouterr().out
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("semantics", ["Lane", "Warpgroup"])
+@pytest.mark.parametrize("name", PALLAS)
+def test_pallas_example(name, semantics, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, semantics])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert "equals NumPy's, with no hazard" in capsys.readouterr().out
 
 
 @pytest.mark.compiler

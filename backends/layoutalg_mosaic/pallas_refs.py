@@ -1,0 +1,140 @@
+"""A Pallas ref as a view: its chain of `.at[...]` and transposes becomes one window of its allocation.
+
+For `s.at[stage].at[:, pl.ds(64, 32)].T`, axis 0 is dropped at `stage`, axis 1 is whole, axis 2 has 32 elements from 64,
+and the order is (2, 1). Dropped axes move the address. The rest slices the view, which knows tiling and swizzle.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import layoutalg as la
+from layoutalg.backend import BAD_ARGUMENT
+from layoutalg_mosaic._jax import Value, arith, ir, mgpu, tcgen05, utils
+from layoutalg_mosaic._jax.pallas import Ref, pl
+from layoutalg_mosaic.analysis import constant_of, divisor_of
+from layoutalg_mosaic.conventions import operand_view
+from layoutalg_mosaic.operands import constant, word_of
+from layoutalg_mosaic.views import Moving, View, is_memref, scalar_of, view
+
+
+class _Window(NamedTuple):
+    starts: list[Any]
+    sizes: list[int]
+    order: list[int]  # the axes that remain
+
+    @property
+    def dropped(self) -> list[int]:
+        return [axis for axis in range(len(self.sizes)) if axis not in self.order]
+
+
+def _window_of(ref: Ref) -> _Window:
+    starts: list[Any] = [0] * len(ref.shape)
+    sizes, order = list(ref.shape), list(range(len(ref.shape)))
+    for step in ref.steps:
+        if isinstance(step, list):
+            order = [order[axis] for axis in step]
+            continue
+        for axis, entry in zip(list(order), step, strict=True):
+            if not isinstance(entry, pl.Slice):
+                order.remove(axis)
+            part = entry if isinstance(entry, pl.Slice) else pl.Slice(entry, 1)
+            if part.stride != 1 or not isinstance(part.size, int):
+                raise BAD_ARGUMENT.error("a ref's slice must have stride 1 and a size that is known when it is traced")
+            starts[axis], sizes[axis] = _sum(starts[axis], scalar_of(part.start)), part.size
+    return _Window(starts, sizes, order)
+
+
+def _sum(first: Any, second: Any) -> Any:
+    known = constant_of(first), constant_of(second)
+    if known[0] is not None and known[1] is not None:
+        return known[0] + known[1]
+    return second if known[0] == 0 else first if known[1] == 0 else arith.addi(word_of(first), word_of(second))
+
+
+def _as_index(start: Any) -> Any:
+    return start if isinstance(start, int) else arith.index_castui(ir.IndexType.get(), word_of(start))
+
+
+def is_global(ref: Ref) -> bool:
+    return is_memref(ref.source) and not utils.is_smem_ref(ref.source)
+
+
+def dropped_axes(ref: Ref) -> int:
+    return len(_window_of(ref).dropped)
+
+
+def view_of(ref: Ref, *, dtype: Any = None, unit_axes: int = 0) -> View:
+    """`ref` as a view, with `unit_axes` more axes of extent 1 in front."""
+    window = _window_of(ref)
+    source = _tmem_part(ref, window) if isinstance(ref.source, tcgen05.TMEMRef) else _memref_part(ref, window)
+    for _ in range(unit_axes):
+        source = utils.memref_unsqueeze(source, 0)
+    stored = {} if isinstance(source, tcgen05.TMEMRef) else {"swizzle": ref.swizzle, "tiling_rank": ref.tiling_rank}
+    whole = operand_view(source, is_signed=utils.is_signed(ref.dtype), dtype=dtype, **stored)
+    kept = sorted(window.order)
+    slices = [Moving(window.starts[axis], window.sizes[axis], None, None) for axis in kept]
+    part = whole[(*[slice(None)] * unit_axes, *slices)]
+    order = [*range(unit_axes), *(unit_axes + kept.index(axis) for axis in window.order)]
+    return View(part.tile.transpose(*order), source, part.starts)
+
+
+def mapped_view_of(ref: Ref) -> View:
+    """A global ref for TMA. The host maps all of it, so dropped axes stay, in front. Its window may overhang."""
+    window = _window_of(ref)
+    reach = [
+        _reach(start, size, extent) for start, size, extent in zip(window.starts, window.sizes, ref.shape, strict=True)
+    ]
+    whole = view(ref.source, is_signed=utils.is_signed(ref.dtype)).extended(tuple(reach))
+    part = whole[tuple(Moving(start, size, None, None) for start, size in zip(*window[:2], strict=True))]
+    return View(part.tile.transpose(*window.dropped, *window.order), ref.source, part.starts)
+
+
+def _reach(start: Any, size: int, extent: int) -> int:
+    """Where the last window that starts inside the axis ends."""
+    if (last := constant_of(start)) is None:
+        step = divisor_of(start) or extent
+        last = (extent - 1) // step * step
+    return max(last + size, extent)
+
+
+def scratch_of(ref: Ref | None) -> Value:
+    """The bytes of a ref, whatever its tiling and swizzle."""
+    if ref is None or not is_memref(ref.source):
+        return ref and ref.source
+    window, untiled = _window_of(ref), len(ref.shape) - ref.tiling_rank
+    if window.sizes[untiled:] != list(ref.shape[untiled:]):
+        raise BAD_ARGUMENT.error("scratch may be tiled, but then only its untiled axes can be sliced")
+    slices = [mgpu.ds(_as_index(start), size) for start, size in zip(*window[:2], strict=True)]
+    return ref.source if window.sizes == list(ref.shape) else utils.memref_slice(ref.source, tuple(slices[:untiled]))
+
+
+def _memref_part(ref: Ref, window: _Window) -> Any:
+    if not window.dropped:
+        return ref.source
+    untiled = len(ref.shape) - ref.tiling_rank
+    if max(window.dropped) >= untiled:
+        raise BAD_ARGUMENT.error("an integer index cannot drop a tiled axis; use pl.ds(index, 1)")
+    index = tuple(slice(None) if axis in window.order else _as_index(window.starts[axis]) for axis in range(untiled))
+    if isinstance(ref.source, utils.MultimemRef):
+        return utils.MultimemRef(utils.memref_slice(ref.source.ref, index))
+    return utils.memref_slice(ref.source, index)
+
+
+def _tmem_part(ref: Ref, window: _Window) -> Any:
+    """Pallas lays the matrices of a batch side by side."""
+    batch, matrix, whole = ref.shape[:-2], ref.shape[-2:], ref.source
+    if window.dropped != list(range(len(batch))):
+        raise BAD_ARGUMENT.error("a ref in TMEM must be a matrix: index each batch axis, and slice rows and columns")
+    address, stride = whole.address, whole.layout.cols_in_shape(matrix, utils.bitwidth(whole.dtype))
+    for axis in reversed(range(len(batch))):
+        address = arith.addi(address, arith.muli(word_of(window.starts[axis]), constant(stride)))
+        stride *= batch[axis]
+    return tcgen05.TMEMRef(address, matrix, whole.dtype, whole.layout)
+
+
+def is_tma(src: Ref, dst: Ref, via: str | None) -> bool:
+    """Whether `via` is one of the spellings of TMA, between a global ref and one that is not in TMEM."""
+    tile = la.SmemTile((1,), "u8")
+    is_between = is_global(src) != is_global(dst) and is_memref(src.source) and is_memref(dst.source)
+    return is_between and la.Copy(tile, tile, via=via).via == "tma"

@@ -1,0 +1,148 @@
+"""`lap.load`, `lap.store` and `lap.copy` reach every memory, with starts and bounds that are known only at run time."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import launch_context, utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from numpy.testing import assert_array_equal
+
+import layoutalg as la
+import layoutalg_mosaic as lam
+from layoutalg_mosaic import pallas as lap
+from mosaic_kernels import numbers
+from pallas_kernels import SEMANTICS, Pallas, swizzled
+
+pytestmark = pytest.mark.compiler
+A, OLD = numbers((128, 64), np.float32), numbers((128, 64), np.float32, seed=1)
+HALVES = numbers((128, 128), jnp.bfloat16)
+MEMORIES = {
+    "global": [],
+    "shared": [plgpu.SMEM(A.shape, A.dtype, transforms=swizzled(A.dtype))],
+    "tmem": [plgpu.TMEM(A.shape, A.dtype)],
+}
+
+
+@pytest.fixture(params=SEMANTICS)
+def pallas(request):
+    return Pallas(request.param)
+
+
+def rows_of(x, lo, hi, others):
+    index = np.arange(len(x))[:, None]
+    return np.where((lo <= index) & (index < hi), x, others)
+
+
+def test_divisors_and_alignment_are_found_in_a_loop(pallas):
+    def body(source, out, stages, tmem):
+        lap.store(lap.load(source, "TCGEN05"), tmem, source="TCGEN05")
+        plgpu.commit_tmem()
+
+        @pl.loop(0, 2)
+        def _(i):
+            lap.store(lap.load(tmem, "TCGEN05", (slice(None), pl.ds(i * 64, 64))), stages.at[i], source="TCGEN05")
+            lap.store(lap.load(stages.at[i], "TCGEN05_TMEM_NATIVE"), out.at[i], source="TCGEN05_TMEM_NATIVE")
+
+        plgpu.wait_load_tmem()
+
+    expected = np.stack(np.split(HALVES, 2, axis=1))
+    scratch = [
+        plgpu.SMEM(expected.shape, HALVES.dtype, transforms=swizzled(HALVES.dtype)),
+        plgpu.TMEM(HALVES.shape, HALVES.dtype, packed=True),
+    ]
+    assert_array_equal(pallas.run(body, [HALVES], [expected], scratch)[0], expected)
+    assert set(re.findall(r"st\.global\S*", pallas.ptx(body, [HALVES], [expected], scratch))) == {"st.global.v4.b32"}
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("when", ["traced", "run"])
+def test_only_the_rows_between_two_bounds_are_loaded_and_stored(pallas, memory, when):
+    def body(new, old, bounds, loaded, stored, *buffer):
+        rows = slice(0, 40) if when == "traced" else slice(bounds[0], bounds[1])
+        (ref,) = buffer or [stored]
+        lap.store(lap.load(old, "TCGEN05"), ref, source="TCGEN05")
+        plgpu.commit_tmem()
+        lap.store(lap.load(ref, "TCGEN05", rows), loaded, source="TCGEN05")
+        plgpu.wait_load_tmem()
+        lap.store(lap.load(new, "TCGEN05"), ref, rows, source="TCGEN05")
+        plgpu.commit_tmem()
+        lap.store(lap.load(ref, "TCGEN05"), stored, source="TCGEN05")
+        plgpu.wait_load_tmem()
+
+    with lam.simulated():
+        kernel = pallas.kernel(body, [A, A], MEMORIES[memory])
+        for bounds in [(0, 40)] if when == "traced" else [(0, 40), (37, 101), (-5, 999), (70, 70), (90, 10)]:
+            loaded, stored = kernel(A, OLD, np.int32(bounds))
+            assert_array_equal(loaded, rows_of(OLD, *bounds, 0))
+            assert_array_equal(stored, rows_of(A, *bounds, OLD))
+
+
+def test_rows_beyond_the_bounds_need_not_exist(pallas):
+    def body(source, count, out):
+        tile = pl.ds(pl.multiple_of(count[0] // 128 * 128, 128), 128)
+        rows = slice(0, count[0] % 128)
+        lap.store(lap.load(source, "TCGEN05", slice(0, 128)), out, slice(0, 128), source="TCGEN05")
+        lap.store(lap.load(source.at[tile], "TCGEN05", rows), out.at[tile], rows, source="TCGEN05")
+
+    ragged = numbers((168, 64), np.float32)
+    assert_array_equal(pallas.run(body, [ragged, np.int32([168])], [ragged])[0], ragged)
+
+
+def test_a_swizzled_ref_serves_as_scratch(pallas):
+    def body(source, out, epilogue):
+        x = lap.to_layout(lap.load(source, "TCGEN05"), "WGMMA", epilogue, source="TCGEN05")
+        lap.store(x, epilogue, source="WGMMA")
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(epilogue, out)
+        plgpu.wait_smem_to_gmem(0)
+
+    assert_array_equal(pallas.run(body, [A], [A], MEMORIES["shared"])[0], A)
+
+
+def test_jax_reads_what_our_tma_wrote_and_we_store_it_transposed(pallas):
+    def body(source, same, transposed, shared, barrier):
+        lap.copy(source, shared, barrier, via="tma")
+        plgpu.barrier_wait(barrier)
+        plgpu.copy_smem_to_gmem(shared, same)
+        lap.copy(shared.T, transposed)
+        plgpu.wait_smem_to_gmem(0)
+
+    same, transposed = pallas.run(body, [A], [A, A.T], [*MEMORIES["shared"], plgpu.Barrier()])
+    assert_array_equal(same, A)
+    assert_array_equal(transposed, A.T)
+
+
+@pytest.mark.parametrize(("reduce", "expected"), [(None, 1.5), ("add", 11.5)])
+def test_a_splat_goes_to_a_multimem_ref(pallas, reduce, expected, monkeypatch):
+    def body(out):
+        lap.store(jnp.full((64, 32), 1.5), plgpu.multicast_ref(out, "devices"), source=la.Splat(), reduce=reduce)
+
+    # On devices the runtime looks the multicast address up. The simulator is given it as the parameter.
+    monkeypatch.setattr(launch_context.LaunchContext, "to_remote_multicast", lambda _, ref: utils.MultimemRef(ref))
+    before = np.full((3, 64, 32), 10, np.float32)
+    ptx = pallas.ptx(body, [], [before[0]])
+    assert ptx.count("multimem.") == 4
+    assert (la.sim.run_ptx(ptx, [la.sim.Multimem(before)])[0] == expected).all()
+
+
+def in_warp_map(call):
+    return lambda *refs: plgpu.warp_map(lambda _: (call(*refs), None)[1])
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (lambda ref, *_: lam.to_layout(lap.load(ref, "TCGEN05"), "WGMMA"), r"lap\.to_layout\(x, layout, source="),
+        (in_warp_map(lambda ref, *_: lap.load(ref, "TCGEN05")), r"call lap\.load outside warp_map"),
+        (lambda ref, out, *_: lap.copy(lap.load(ref, "TCGEN05"), out), r"lap\.load and lap\.store move arrays"),
+        (lambda ref, out, barriers: lap.commit(barriers), r"choose one with \.at"),
+        (lambda ref, out, barriers: lap.commit(barriers.at[0]), "orders_tensor_core=True"),
+        (lambda ref, *_: lap.load(ref, "TCGEN05", (slice(None), slice(0, jnp.int32(8)))), "only the first axis"),
+    ],
+)
+def test_a_wrong_call_names_the_one_to_make(pallas, body, words):
+    with pytest.raises(la.LayoutError, match=words):
+        pallas.ptx(lambda *refs: (body(*refs), None)[1], [A], [A], [plgpu.Barrier(num_barriers=2)])
