@@ -44,7 +44,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=NEWEST)
 def types(session: nox.Session) -> None:
     """mypy --strict, on the source, and then on a user's program with a user's settings."""
-    install(session, "lint", extras="testing")
+    install(session, "lint", "test", extras="testing")  # the plug-in for pytest is checked against it
     session.run("mypy")
     as_a_user = ("--config-file=", "--strict", "--follow-imports=silent", "--cache-dir=.mypy_cache/user")
     session.run("mypy", *as_a_user, "tests/types/user_program.py", env={"MYPYPATH": "backends"})

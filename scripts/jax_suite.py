@@ -9,6 +9,7 @@ goes on where the last one stopped, and several shards can share one file. For e
 """
 
 import argparse
+import gc
 import importlib.util
 import inspect
 import itertools
@@ -56,6 +57,8 @@ def pose_as_a_gpu(checkout):
     test_util.is_device_cuda = lambda: True
     test_util.device_under_test = lambda: "gpu"
     test_util.xla_bridge = Bridge()
+    canonical = xla_bridge.canonicalize_platform
+    xla_bridge.canonicalize_platform = lambda platform: "cuda" if platform == "gpu" else canonical(platform)
     mosaic_gpu._mosaic_gpu_ext._sync_all_devices = lambda: None  # a simulated kernel has ended when its call returns
     for name in NOT_IN_THE_WHEELS:
         if importlib.util.find_spec(name) is None:
@@ -99,6 +102,8 @@ class Outcome(unittest.TestResult):
 
 def serve(pipe, checkout, options, memory_bytes):
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # of the CPU's code around the kernels, which runs once
+    os.environ.setdefault("JAX_HYPOTHESIS_PROFILE", "interactive")  # one example of a property, since each is a kernel
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
     del sys.argv[1:]  # the tests parse it
@@ -109,14 +114,15 @@ def serve(pipe, checkout, options, memory_bytes):
     with simulated(**options):
         pose_as_a_gpu(checkout)
         cases = load_cases(checkout)
-    pipe.send({name: method for name, (_, method) in cases.items()})
-    for name in iter(pipe.recv, None):
-        case, outcome = cases[name][0], Outcome()
-        with simulated(on_hazard="collect", **options) as run:
-            unittest.TestSuite([case]).run(outcome)
-        hazards = [{"code": problem.code, "message": problem.message} for problem in run.report.problems]
-        facts = {"launches": run.launches, "hazards": hazards, "forms": sorted(run.forms), "jax": jax.__version__}
-        pipe.send(outcome.record | {"parameters": case.id().partition(" ")[2][:300]} | facts)
+        gc.freeze()  # or each collection walks through all the cases
+        pipe.send({name: method for name, (_, method) in cases.items()})
+        for name in iter(pipe.recv, None):
+            case, outcome = cases[name][0], Outcome()
+            with simulated(on_hazard="collect", **options) as run:
+                unittest.TestSuite([case]).run(outcome)
+            hazards = [{"code": problem.code, "message": problem.message} for problem in run.report.problems]
+            facts = {"launches": run.launches, "hazards": hazards, "forms": sorted(run.forms), "jax": jax.__version__}
+            pipe.send(outcome.record | {"parameters": case.id().partition(" ")[2][:300]} | facts)
 
 
 # The parent, which chooses the cases and keeps the results.
@@ -129,6 +135,7 @@ class Runner:
         self.arguments = arguments
         self.options = {name: getattr(arguments, name) for name in ("target", "schedule", "core_count")}
         self.start()
+        self.size = {"cases": len(self.methods), "methods": len(set(self.methods.values()))}
 
     def start(self):
         os.environ["PYTHONHASHSEED"] = "0"  # so that a case has the same number in each process
@@ -160,7 +167,7 @@ class Runner:
         if record["outcome"] in ("timed out", "crashed"):
             self.stop()
         self.served += record["outcome"] != "skipped"
-        heading = {"format": FORMAT, "case": name, "method": self.methods[name]}
+        heading = {"format": FORMAT, "case": name, "method": self.methods[name], "suite": self.size}
         return heading | record | self.options | {"seconds": round(time.monotonic() - started, 2)}
 
 
@@ -222,7 +229,7 @@ def run(arguments):
     try:
         if any(old[name] != value for old in results.records.values() for name, value in runner.options.items()):
             sys.exit(f"{arguments.results} has results for another target, schedule or core count; name a new file")
-        print(f"{len(runner.methods)} cases of {len(set(runner.methods.values()))} methods", flush=True)
+        print("{cases} cases of {methods} methods".format(**runner.size), flush=True)
         count = 0
         for name in chosen(runner.methods, results, arguments):
             if count == arguments.limit:

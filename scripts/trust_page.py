@@ -35,7 +35,7 @@ PAGE = """\
 
 **Nothing in layoutalg has run on a Blackwell device, or on any other GPU.** "Verified" means that a plan ran on
 [the simulator](simulator.md). This page says what ties that simulator to the hardware. The tests compare what they
-observe with the records behind it, so it cannot drift from them.
+observe with the records behind it, so it cannot drift from them. Only the run of JAX's own tests is made by hand.
 
 ## Instruction forms
 
@@ -47,13 +47,13 @@ Calibration kernels use only JAX's emitters, which JAX tests on real devices. Ea
 NumPy's answer with no hazard, in step and under adversarial schedules. There are
 {kernels}.
 `./dev test` runs a few that between them cover every form, and `./dev long` runs all. The table also has every form
-that the conformance suite emits, and MMAs of each kind and data path.
+that the conformance suite emits, and MMAs of each kind and data path. A form that it does not list rests on the manual.
 
 Triton's matmuls are a second opinion. They give NumPy's answer once the `tcgen05.fence::after_thread_sync` that they
 leave out is put in.
 
-| Form | Evidence | JAX kernels | CUTLASS cases | Triton kernels |
-|---|---|---|---|---|
+| Form | Evidence | JAX kernels | JAX's test cases | CUTLASS cases | Triton kernels |
+|---|---|---|---|---|---|
 {forms}
 
 ### What is inferred
@@ -66,6 +66,31 @@ An operation that rests on one of these carries a warning whose origin is `"unco
 
 The rules of ordering are the manual's. JAX's kernels show only that they raise no false alarm. A plan must satisfy
 both release 9.1 and release 9.4 of the manual, which differ.
+
+## JAX's own tests
+
+JAX's two files of GPU tests, of commit cec06d116c, were run unchanged on the simulator, with the wheels of JAX {jax}.
+JAX runs them on real devices; this run used only a CPU. They have {cases:,} cases of {methods} methods.
+
+```sh
+python scripts/jax_suite.py run ../jax ../sm_100a.jsonl --cases 3000 --seconds 25
+python scripts/jax_suite.py run ../jax ../sm_90a.jsonl --target sm_90a --match '\\.WGMMATest|Sm90AWG' --limit 12
+python scripts/jax_record.py ../sm_100a.jsonl ../sm_90a.jsonl
+```
+
+[The script](checking-kernels.md#jaxs-own-tests) takes one case of each method, and then a seeded sample. The second
+command adds `wgmma`, whose tests skip themselves on Blackwell. Threads ran
+in step, without `strict`. Cases that failed for a fault of ours were run again once it was mended.
+
+{outcomes}
+
+The share leaves out the cases in which the tests and the wheel differ. Only a case that passed with no hazard counts as
+evidence for a form. A hazard of JAX's is a departure from the manual, judged from the test's source; a device may well
+give the right answer in spite of it. A case can have several causes.
+
+| Whose | Cause | Found as | Cases | Tests |
+|---|---|---|---|---|
+{causes}
 
 ## Planted bugs
 
@@ -85,6 +110,7 @@ From the compiled PTX of {deleted_from} kernels, each wait, fence and barrier wa
 """
 MEANINGS = {
     "calibrated": "JAX's own kernels use it, and give NumPy's answer here",
+    "tested": "cases of [JAX's own tests](#jaxs-own-tests) use it, and pass here with no hazard",
     "CUTLASS": "the simulator matches the tables evaluated from CUTLASS",
     "manual": "it rests on the text of the PTX manual and the formulas in CUTLASS's headers, with no test against them",
     "inferred": "no source states it in full",
@@ -103,6 +129,42 @@ def assumption(form):
     return next((text for pattern, text in INFERRED.items() if re.fullmatch(pattern, form)), None)
 
 
+def outcomes_table(runs):
+    def column(run):
+        counts = Counter(run["outcomes"])
+        share = (counts["passed"] + counts["passed with a hazard"]) / (
+            counts.total() - counts["tests and wheel differ"]
+        )
+        return {
+            "Methods that ran": run["methods run"],
+            "Methods that only skipped themselves": run["methods tried"] - run["methods run"],
+            "Methods not tried": run["suite"]["methods"] - run["methods tried"],
+            "Cases that skipped themselves": run["skipped"],
+            "Cases that ran": counts.total(),
+            **{outcome.capitalize(): counts[outcome] for outcome in outcomes},
+            "Share that passed, with a hazard or without": f"{share:.1%}",
+        }
+
+    outcomes = sum((Counter(run["outcomes"]) for run in runs.values()), Counter())
+    columns = [column(run) for run in runs.values()]
+    rows = ((row, *(each[row] for each in columns)) for row in columns[0])
+    return table([("Target", *runs), ("---",) * (1 + len(runs)), *rows])
+
+
+def causes_table(runs):
+    merged = {}
+    for each in (each for run in runs.values() for each in run["causes"]):
+        merged.setdefault((each["whose"], each["cause"]), []).append(each)
+
+    def names(parts, key):
+        return ", ".join(f"`{name}`" for name in sorted({name for part in parts for name in part[key]}))
+
+    return table(
+        (*cause, names(parts, "found"), sum(part["cases"] for part in parts), names(parts, "tests"))
+        for cause, parts in merged.items()
+    )
+
+
 def files():
     books = {path.stem.partition("-")[2]: read(path.stem) for path in sorted(RECORDS.glob("calibration-*"))}
     by_jax = Counter(form for forms in books[max(books)].values() for form in forms)
@@ -110,18 +172,19 @@ def files():
     by_triton = Counter(form for forms in read("triton").values() for form in forms)
     emitted = {form for forms in read("emitted").values() for form in forms}
 
-    def evidence(form):
-        return (
-            "calibrated"
-            if by_jax[form]
-            else "inferred"
-            if assumption(form)
-            else "CUTLASS"
-            if by_tables[form]
-            else "manual"
-        )
+    runs = read("jax-tests")
+    by_tests = sum((Counter(run["forms"]) for run in runs.values()), Counter())
 
-    forms = sorted({*by_jax, *by_tables, *by_triton, *emitted})
+    def evidence(form):
+        holds = {
+            "calibrated": by_jax[form],
+            "inferred": assumption(form),
+            "tested": by_tests[form],
+            "CUTLASS": by_tables[form],
+        }
+        return next((grade for grade in holds if holds[grade]), "manual")
+
+    forms = sorted({*by_jax, *by_tests, *by_tables, *by_triton, *emitted})
     grades, kinds = Counter(map(evidence, forms)), {}
     for by_kind in read("mutation").values():
         for kind, counts in by_kind.items():
@@ -132,8 +195,13 @@ def files():
         summary=table((grade, meaning, grades[grade]) for grade, meaning in MEANINGS.items()),
         kernels=" and ".join(f"{len(book)} kernels on JAX {version}" for version, book in books.items()),
         forms=table(
-            (f"`{f}`", evidence(f), *(count[f] or "" for count in (by_jax, by_tables, by_triton))) for f in forms
+            (f"`{form}`", evidence(form), *(count[form] or "" for count in (by_jax, by_tests, by_tables, by_triton)))
+            for form in forms
         ),
+        jax=runs["sm_100a"]["jax"],
+        **runs["sm_100a"]["suite"],
+        outcomes=outcomes_table(runs),
+        causes=causes_table(runs),
         inferred=table((f"`{form}`", assumption(form)) for form in forms if evidence(form) == "inferred"),
         subjects=len(read("mutation")),
         mutants=total.total(),

@@ -19,8 +19,8 @@ from layoutalg_mosaic.workers import require_compiler
 class Simulation:
     """What the kernels under one `simulated` have shown so far. It can still be read after the block."""
 
-    def __init__(self, gpu: la.sim.Gpu, raises: bool) -> None:
-        self._gpu, self._raises = gpu, raises
+    def __init__(self, gpu: la.sim.Gpu, raises: bool, device: tuple[str, int]) -> None:
+        self._gpu, self._raises, self._device = gpu, raises, device
         self._lock = threading.RLock()  # XLA may call two kernels at once, and a device here runs one
         self._launches = 0
 
@@ -90,8 +90,10 @@ def simulated(
         "core_count": int(core_count),
         "shared_memory_per_block_optin": facts.shared_bytes,
     }
-    simulation = Simulation(gpu, on_hazard == "raise")
-    with intercepting(functools.partial(_prepare, facts.name), device):
+    simulation = Simulation(gpu, on_hazard == "raise", (facts.name, int(core_count)))
+    # Inside a block for the same device, all that JAX has compiled still holds.
+    is_set_up = _open and _open[-1]._device == simulation._device
+    with contextlib.nullcontext() if is_set_up else intercepting(functools.partial(_prepare, facts.name), device):
         _open.append(simulation)
         try:
             yield simulation

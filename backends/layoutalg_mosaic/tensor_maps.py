@@ -20,7 +20,7 @@ _NO_SWIZZLE = 16
 
 def tensor_maps_of(program: Program, refs: Mapping[str, Value]) -> list[Value]:
     """The generic address of each of the program's maps. `refs` has the memref of each global buffer."""
-    addresses = []
+    addresses: list[Value] = []
     for binding in program.tensor_maps:
         argument, offset = _kernel_argument(binding.buffer, refs[binding.buffer])
         encode = partial(_encode, binding.map, argument, offset)

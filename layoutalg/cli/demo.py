@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 import layoutalg as la
 from layoutalg.cli import files, matmul, matrices, output
 from layoutalg.cli.matmul import TOLERANCE, K, M, N, Operands
+from layoutalg.cli.progress import with_progress
 from layoutalg.hardware.dtypes import DTYPES
 
 _TARGET = "sm_100a"
@@ -73,7 +73,8 @@ def demo(
 ) -> None:
     """Take a 128 x 128 x 256 bf16 sparse matmul along the whole path, with no GPU.
 
-    WEIGHTS is a 2-D .npy or .npz file; without it the weights are seeded. They are pruned to 2:4 and compressed.
+    WEIGHTS is a matrix in a .npy, .npz or .safetensors file; without it the weights are seeded. They are pruned to 2:4
+    and compressed.
     The kernel is checked, planned, emitted as NVVM and compiled, and its PTX is run on the simulated GPU, tile by
     tile. The exit status is 1 if the result is not NumPy's.
 
@@ -182,30 +183,14 @@ def _walk(
     count: int,
 ) -> _Worst:
     worst = _Worst(0.0, 0, 0, 0)
-    for top, left in _with_progress(corners, count):
-        operands = matmul.operands_of(matrix[top : top + M, left : left + K])
-        errors = matmul.relative_errors(matmul.product_of(run, operands, b), operands.pruned, b)
-        row, column = divmod(int(errors.argmax()), N)
-        worst = max(worst, _Worst(float(errors.max()), top + row, column, left))
+    with with_progress(count, "tiles") as advance:
+        for top, left in corners:
+            operands = matmul.operands_of(matrix[top : top + M, left : left + K])
+            errors = matmul.relative_errors(matmul.product_of(run, operands, b), operands.pruned, b)
+            row, column = divmod(int(errors.argmax()), N)
+            worst = max(worst, _Worst(float(errors.max()), top + row, column, left))
+            advance()
     return worst
-
-
-def _with_progress(corners: Iterable[_Corner], count: int) -> Iterator[_Corner]:
-    """A bar on a terminal, and elsewhere a line for each tenth, so that a log shows that the run is alive."""
-    if count == 1:
-        yield from corners
-    elif sys.stderr.isatty():
-        from rich.console import Console  # noqa: PLC0415 - start-up time
-        from rich.progress import MofNCompleteColumn, Progress  # noqa: PLC0415 - start-up time
-
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
-        with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-            yield from progress.track(corners, total=count, description=f"{'tiles':<13}")
-    else:
-        for done, corner in enumerate(corners, 1):
-            yield corner
-            if (tenths := 10 * done // count) > 10 * (done - 1) // count:
-                output.say(f"{'tiles':<13} [{'#' * 2 * tenths:.<20}] {done}/{count}", err=True)
 
 
 def _conclude(log: _Log, worst: _Worst, count: int) -> None:

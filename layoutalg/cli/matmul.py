@@ -79,4 +79,4 @@ def relative_errors(product: NDArray[Any], pruned: NDArray[Any], b: NDArray[Any]
     """Each element's distance from NumPy's float64 product, over the sum of its terms' magnitudes."""
     left, right = pruned.astype(np.float64), b.astype(np.float64).T
     errors = np.abs(product - left @ right) / (np.abs(left) @ np.abs(right) + _UNDERFLOW / TOLERANCE)
-    return np.where(np.isnan(errors), np.inf, errors)
+    return np.asarray(np.where(np.isnan(errors), np.inf, errors))

@@ -62,8 +62,12 @@ def _bytes_or_none(what: str, *meaning_none: int) -> dict[str, Any]:
     return {"converter": convert}
 
 
-def _using(convert: Any, what: str) -> dict[str, Any]:
-    return {"converter": lambda value: convert(value, what)}
+def _integers_or_none(values: Any, what: str) -> tuple[int, ...] | None:
+    return None if values is None else integers(values, what)
+
+
+def _using(convert: Any, *arguments: Any) -> dict[str, Any]:
+    return {"converter": lambda value: convert(value, *arguments)}
 
 
 @attrs.frozen(repr=False)
@@ -80,23 +84,19 @@ class TensorMap:
     'pad the strides to (512,) bytes'
     """
 
-    dtype: str = attrs.field(converter=lambda name: dtype_of(name).name)
+    dtype: str = attrs.field(**_using(lambda name: dtype_of(name).name))
     dims: tuple[int, ...] = attrs.field(**_using(integers, "dims"))
     strides: tuple[int, ...] = attrs.field(**_using(integers, "strides"))
     box: tuple[int, ...] = attrs.field(**_using(integers, "box"))
     swizzle: int | None = attrs.field(default=None, **_bytes_or_none("swizzle", 0, VECTOR_BYTES))
-    address: int = attrs.field(default=0, kw_only=True, converter=lambda value: integer(value, "address", 0))
+    address: int = attrs.field(default=0, kw_only=True, **_using(integer, "address", 0))
     swizzle_atom: int = attrs.field(default=16, kw_only=True, **_using(integer, "swizzle_atom"))
     flip: bool = attrs.field(default=False, kw_only=True, **_using(flag, "flip"))
     padded: bool = attrs.field(default=False, kw_only=True, **_using(flag, "padded"))
-    steps: tuple[int, ...] | None = attrs.field(
-        default=None, kw_only=True, converter=lambda steps: None if steps is None else integers(steps, "steps")
-    )
+    steps: tuple[int, ...] | None = attrs.field(default=None, kw_only=True, **_using(_integers_or_none, "steps"))
     interleave: int | None = attrs.field(default=None, kw_only=True, **_bytes_or_none("interleave", 0))
     l2_promotion: int | None = attrs.field(default=None, kw_only=True, **_bytes_or_none("l2_promotion", 0))
-    fill: str = attrs.field(
-        default="zero", kw_only=True, converter=lambda name: choose(name, {fill: fill for fill in _FILLS}, "fill")
-    )
+    fill: str = attrs.field(default="zero", kw_only=True, **_using(choose, {fill: fill for fill in _FILLS}, "fill"))
     flush_to_zero: bool = attrs.field(default=False, kw_only=True, **_using(flag, "flush_to_zero"))
 
     @property

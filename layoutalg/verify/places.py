@@ -37,9 +37,7 @@ def at_starts(view: Tile, starts: dict[str, int]) -> Tile:
 def with_padding(view: Tile) -> Tile:
     """The static view, with the padding that follows it where it ends at its tile's edge, unless that is vast."""
     storage, end = view.storage, view.storage.layout.shape
-    spans = tuple(
-        s._replace(size=end[s.axis] - s.start) if s.reach == storage.shape[s.axis] else s for s in view.spans
-    )
+    spans = tuple(s._replace(size=end[s.axis] - s.start) if s.reach == storage.shape[s.axis] else s for s in view.spans)
     return rebuild(type(view), storage, view.recipe, spans) if prod(s.size for s in spans) <= _MOST_PADDED else view
 
 

@@ -42,7 +42,7 @@ def numbers_for(op: Operation, role: str, random: np.random.Generator, run: int 
         return _rows_with_winners(op, random, run)
     if role == "metadata":
         pairs = _KEPT_PAIRS[[0, -1]] if isinstance(op, Mma) and op.a.dtype == "tf32" else _KEPT_PAIRS
-        return pairs[random.integers(len(pairs), size=tile.shape[:-1])]
+        return np.asarray(pairs[random.integers(len(pairs), size=tile.shape[:-1])])
     if role.endswith("_scale"):
         return 2.0 ** random.integers(-1, 2, tile.shape)
     if element.category == "float":

@@ -137,6 +137,29 @@ def test_hazards_are_collected_from_any_thread_or_waived():
     assert (inner.launches, inner.report.codes) == (1, ())
 
 
+def test_an_inner_block_compiles_again_only_for_another_device():
+    traced = []
+    program = jax.jit(lambda x: traced.append(jax.devices()[0].core_count) or increment(x))
+    with lam.simulated():
+        for core_count in (4, 4, 2):
+            with lam.simulated(core_count=core_count) as inner:
+                program(X)
+            assert inner.launches == 1
+    assert traced == [4, 2]
+
+
+def test_a_raw_kernel_may_keep_types_of_mosaics_dialect():
+    def body(context, x_ref, out_ref, barrier):
+        barrier.as_barrier_memref()
+        mgpu.dialect.vector_store(mgpu.dialect.vector_load(x_ref), out_ref)
+
+    semantics = mgpu.LoweringSemantics.Warpgroup
+    with lam.simulated():
+        with mlir_context():
+            kernel = mgpu.as_gpu_kernel(body, (1, 1, 1), (128, 1, 1), X, X, mgpu.Barrier(1), thread_semantics=semantics)
+        np.testing.assert_array_equal(kernel(X), X)
+
+
 def test_a_kernel_that_cannot_finish_raises_even_when_hazards_are_collected():
     def body(out_ref, barrier):
         plgpu.barrier_wait(barrier)

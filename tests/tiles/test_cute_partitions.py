@@ -108,8 +108,9 @@ def test_a_partitioned_operand_is_the_whole_tile(given):
     [
         lambda a: la.Mma(la.TmemTile((128, 64), "f32"), a, la.SmemTile((64, 64), "f16", swizzle=128).T),
         lambda a: la.Copy(a, la.TmemTile((128, 64), "f16", packing=2)),
+        lambda a: la.Copy(la.GmemTile((128, 64), "f16"), a, via="tma"),
     ],
-    ids=["mma", "tcgen05.cp"],
+    ids=["mma", "tcgen05.cp", "tma"],
 )
 def test_a_swizzle_that_is_meant_on_bytes_is_offered(operation):
     report = la.check(operation(la.SmemTile((128, 64), "f16", layout="S<3,4,3> o 0 o (128,64):(64,1)")))

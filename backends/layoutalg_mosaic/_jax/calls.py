@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 from typing import Any
 
+from jax._src.lib import mosaic_gpu_dialect
 from jaxlib.mlir import ir
 
 
@@ -34,6 +35,7 @@ def kernels_in(module: Any) -> list[KernelCall]:
 def _digest(bytecode: Any) -> bytes:
     """Of the kernel's text. One kernel does not always get the same bytecode, so JAX's own hash will not do."""
     context = bytecode.context
+    mosaic_gpu_dialect.register_dialect(context)  # a raw kernel was traced in another, and may still have its types
     allowed, context.allow_unregistered_dialects = context.allow_unregistered_dialects, True
     try:
         kernel = ir.Module.parse(bytecode.value_bytes, context).operation

@@ -92,7 +92,7 @@ def _restore_rule(primitive: Any, entry: Any) -> None:
 def _trace_with_source_lines(body: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """Each operation gets the innermost line of the stack that is the user's."""
 
-    @jax_util.wraps(body)
+    @jax_util.wraps(body)  # type: ignore[untyped-decorator]
     def located(*refs: Any) -> Any:
         with locating:  # the passes that follow the body keep each operation's own location
             return body(*refs)

@@ -45,7 +45,7 @@ def _vectors(code: Code, memory: AddressTable, size: int = VECTOR_BYTES) -> tupl
 
 def is_broadcast(memory: AddressTable) -> bool:
     """Whether several atoms have one address, so that dealing its vectors would lose some."""
-    return len(np.unique(memory.addresses[0])) < memory.addresses.shape[1]
+    return len(np.unique(memory.addresses[0])) < len(memory.addresses[0])
 
 
 def same_vectors(code: Code, one: AddressTable, other: AddressTable) -> bool:

@@ -60,7 +60,7 @@ class Barriers:
         for (warp, mask), rows in grouped(threads // WARP, masks):
             members = warp * WARP + np.flatnonzero(mask >> np.arange(WARP) & 1)
             if len(outsiders := np.setdiff1d(threads[rows], members)):
-                raise self._machine.error(BAD_BARRIER, outsiders[0], f"its mask {mask:#x} does not name itself")
+                raise self._machine.error(BAD_BARRIER, int(outsiders[0]), f"its mask {mask:#x} does not name itself")
             phase = self._arrive_among(("warp", warp, mask), "the warp's barrier", threads[rows], members)
             yield self.wait(phase, threads[rows])
 

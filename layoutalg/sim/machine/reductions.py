@@ -16,7 +16,7 @@ from layoutalg.sim.machine.state import Machine
 from layoutalg.sim.machine.values import Array, Bits, bitwise, computed
 
 BITWISE = ("and", "or", "xor")
-_NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
+_NAN: Array = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
 _HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 
 
@@ -64,7 +64,7 @@ def extremum(operation: str, left: Array, right: Array) -> Array:
 def extreme(operation: str, operands: Sequence[Array], absolute: bool = False, propagate: bool = False) -> Array:
     """Of several, with the modifiers `.abs` and `.NaN`."""
     best = functools.reduce(functools.partial(extremum, operation), map(np.abs, operands) if absolute else operands)
-    return np.where(np.isnan(operands).any(axis=0), _NAN, best) if propagate else best
+    return np.where(np.isnan(np.array(operands)).any(axis=0), _NAN, best) if propagate else best
 
 
 class RegisterReduction(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 
 from layoutalg.diagnostics.rules.hazards import OUT_OF_BOUNDS, TRAP, UNSUPPORTED
 from layoutalg.sim.machine import memory
-from layoutalg.sim.machine.values import Bits
+from layoutalg.sim.machine.values import Array, Bits
 from layoutalg.sim.ptx.decoding import Builder, Decoder, Step
 from layoutalg.sim.ptx.operands import Name, Operand, parse_operands
 from layoutalg.sim.ptx.spaces import Place
@@ -31,7 +31,8 @@ class _Caller:
     """One thread, with the memory that its arguments point to."""
 
     def __init__(self, run: Run, thread: int) -> None:
-        self._run, self._machine, self._threads = run, run.machine, np.array([thread])
+        self._run, self._machine = run, run.machine
+        self._threads: Array = np.array([thread])
 
     def _place(self, space: str, address: int, size: int) -> Place:
         return next(self._run.spaces.places(space, self._threads, np.array([address], np.uint64).view(np.int64), size))
@@ -58,6 +59,8 @@ class _Caller:
             flags, length, letter = match.groups()
             if letter == "%":
                 return "%"
+            if letter.isspace():  # C leaves it undefined, and JAX's tests expect a device to print it as it stands
+                return match[0]
             if not letter or letter not in "diuoxXcpseEfFgG" or (letter == "o" and "#" in flags):
                 raise self._machine.error(UNSUPPORTED, self._threads[0], f"the format {match[0]!r} is not simulated")
             bits = _INTEGER_BITS[length] if letter in "diuoxXc" else 64

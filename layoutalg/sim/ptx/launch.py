@@ -232,7 +232,8 @@ def run_ptx(
     # The launch refuses anything but a list or a tuple.
     arguments, pointers = _allocated(gpu, arrays) if isinstance(arrays, list | tuple) else (arrays, {})
     if pointers and isinstance(ptx, str) and not any(isinstance(argument, bytes) for argument in arguments):
-        arguments += filter(None, [noted_maps(ptx, pointers)])  # a backend's tensor maps, unless they were given
+        # A backend's tensor maps, unless they were given.
+        arguments = [*arguments, *filter(None, [noted_maps(ptx, pointers)])]
     report = gpu.launch(ptx, arguments, threads, grid=grid, cluster=cluster, kernel=kernel, shared_bytes=shared_bytes)
     if not report.ok:
         raise LayoutError(report)

@@ -59,7 +59,8 @@ def raw_of(numbers: Array, dtype: str, mode: str = "rn", flush: bool = False, fi
         largest = min(float(info.max), (2 - 2.0**-fraction_bits) * 2.0 ** (info.maxexp - 1))
         ulp = np.ldexp(1.0, np.maximum(np.frexp(numbers)[1] - 1, info.minexp) - fraction_bits)
         rounded = TO_INTEGER[mode](numbers / ulp) * ulp
-        towards_zero = np.isfinite(numbers) & {"rz": True, "rm": numbers > 0, "rp": numbers < 0}.get(mode, False)
+        shrinks: dict[str, Array | bool] = {"rz": True, "rm": numbers > 0, "rp": numbers < 0}
+        towards_zero = np.isfinite(numbers) & shrinks.get(mode, False)
         on_overflow = np.copysign(np.where(towards_zero | finite, largest, np.inf), numbers)
         rounded = np.where(np.abs(rounded) > largest, on_overflow, rounded)
     with np.errstate(over="ignore"):

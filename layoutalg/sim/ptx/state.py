@@ -31,7 +31,7 @@ class Run:
         self.spaces, self.cluster, self.machine = spaces, spaces.cluster, spaces.machine
         self.specials, self.cancel = specials, cancel
         self._count = len(self.machine.exited)
-        self.active = np.arange(self._count)
+        self.active: Array = np.arange(self._count)
         self.loading: set[Register] = set()  # written by tcgen05.ld, which may complete late
         self.registers: dict[Register, Bits] = {}
         self.warpgroups = Warpgroups(self.cluster)

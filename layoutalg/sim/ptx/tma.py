@@ -146,6 +146,10 @@ def _copy_tensor(op: Decoder) -> Step:
         for thread, target, mbarrier, mask, address, *coordinates in _each_thread(run, *columns):
             if group:
                 run.machine.require("TMA with .cta_group", thread)
+            owner = mbarrier // run.cluster.shared.stride
+            if run.machine.strict and to != "shared::cluster" and owner != thread // run.machine.cta_threads:
+                message = f"its mbarrier is in CTA {owner}, which only a copy to .shared::cluster can name"
+                run.machine.report(hazards.BAD_BARRIER, thread, message)
             if box.four_rows:
                 run.machine.require(_FOUR_ROWS if to == "shared::cluster" else "gather4", thread)
             tensor = _tensor(run, thread, address, len(coordinates), box.four_rows)

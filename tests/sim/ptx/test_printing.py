@@ -32,6 +32,11 @@ def test_each_thread_prints_its_values(capsys):
     assert capsys.readouterr().out == " -1|2.50|größe %d|0x00ff|A|100%\n +0|2.50|größe %d|0x00ff|A|100%\n"
 
 
+def test_a_percent_sign_that_starts_no_conversion_is_printed(capsys):
+    assert printf("n % 2\n") == 0
+    assert capsys.readouterr().out == "n % 2\n" * 2
+
+
 @pytest.mark.parametrize(("template", "words"), [("%n", "'%n' is not simulated"), ("%d %d", "what is printed")])
 def test_a_bad_format_is_an_error(template, words):
     with pytest.raises(la.LayoutError, match=words):

@@ -227,6 +227,17 @@ def test_a_pair_counts_its_loads_at_the_even_cta(multicast):
     assert_array_equal(run(body, source, np.zeros((4, 256), np.uint8), maps, cluster=4), source[[0, 1, 0, 1]])
 
 
+def test_strictly_the_peers_mbarrier_needs_the_cluster_spelling():
+    source, maps = noise((2, 256)), (TensorMap("u8", (256, 2), (256,), (256, 1)), None)
+    body = f"""mov.u32 r0, bar; mapa.shared::cluster.u32 r0, r0, 0;
+        cp.async.bulk.tensor.2d.shared::cta.global.{SIGNAL}.cta_group::2 [smem], [m0, {{0, rank}}], [r0];
+        setp.ne.u32 q, rank, 0; @q bra odd; {expect(512)} {wait()} odd: {CLUSTER_BARRIER} {EACH_STORES_ITS_OWN}"""
+    arguments = body, source, np.zeros_like(source), maps
+    assert_array_equal(launch(*arguments, cluster=2), source)
+    with pytest.raises(la.LayoutError, match=r"only a copy to \.shared::cluster"):
+        launch(*arguments, cluster=2, strict=True)
+
+
 @pytest.mark.parametrize("reduces", [False, True])
 def test_ctas_exchange_shared_memory(reduces):
     source = RANDOM.integers(0, 99, (2, 128), np.uint32)

@@ -184,7 +184,9 @@ class _Search:
             steps = [digit for digit in (*cut.repeats, by_cta) if digit and digit.source]
             least = piece.source + sum([slide.least for slide in slides])
             least += sum([min(digit.source, 0) * (digit.extent - 1) for digit in steps])
-            moves = [(abs(digit.source), digit.extent - 1) for digit in steps] + [(s.stride, s.count) for s in slides]
+            moves = [(abs(digit.source), digit.extent - 1) for digit in steps] + [
+                (slide.stride, slide.most_steps) for slide in slides
+            ]
             if grid := grid_of(self._transfer, cut.box, packing, least, moves):
                 return [Batch(piece.source, piece.target, cut, grid, by_cta)]
         return []

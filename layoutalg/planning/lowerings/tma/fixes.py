@@ -13,6 +13,7 @@ from layoutalg.hardware.memory import SHARED_ALIGNMENT, VECTOR_BYTES, round_up
 from layoutalg.hardware.tensor_map import BOX_ALIGNMENT, PADDED_ALIGNMENT
 from layoutalg.ir.operations import Copy
 from layoutalg.planning import dynamic
+from layoutalg.planning.lowerings.matrix_fixes import swizzled_on_bytes
 from layoutalg.planning.lowerings.tma.transfer import sides_of
 from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label, rebuild
@@ -25,10 +26,6 @@ def fixes_for(rule: Rule, op: Copy) -> Iterator[Fix]:
     for find in _FINDERS.get(rule.code, (_coarser_starts, _other_tilings)):
         with suppress(LayoutError):
             yield from find(op)
-    yield from through_registers(op)
-
-
-def through_registers(op: Copy) -> Iterator[Fix]:
     yield Fix('use via="registers"', op.replace(via="registers", multicast=False, leader=False))
 
 
@@ -114,7 +111,15 @@ def _other_tilings(op: Copy) -> Iterator[Fix]:
         yield Fix(f"give {name} strides={tuple(strides)} and no swizzle", _with(op, inside, changed))
 
 
+def _swizzled_on_bytes(op: Copy) -> Iterator[Fix]:
+    inside = sides_of(op)[1]
+    for description, tile in swizzled_on_bytes(inside, "the shared tile"):
+        yield Fix(description, _with(op, inside, tile))
+
+
 _FINDERS: dict[str, tuple[Callable[[Copy], Iterator[Fix]], ...]] = {
+    **{rule.code: () for rule in (rules.ROUTE, rules.REDUCTION, rules.MAP_MODE, rules.PAIR)},
+    rules.LAYOUT.code: (_swizzled_on_bytes, _coarser_starts, _other_tilings),
     rules.STRIDE.code: (_padded_strides, _coarser_starts),
     rules.ALIGNMENT.code: (_aligned_buffers, _nearest_starts, _coarser_starts, _padded_strides, _other_tilings),
 }

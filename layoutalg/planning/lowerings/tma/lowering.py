@@ -24,8 +24,9 @@ from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy
 from layoutalg.planning import copy_rules, movement
 from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, RegisterFile, Setting
+from layoutalg.planning.lowerings.matrix_fixes import bytes_hint
 from layoutalg.planning.lowerings.tma.cover import Batch, cover_copy, instructions_in
-from layoutalg.planning.lowerings.tma.fixes import fixes_for, through_registers
+from layoutalg.planning.lowerings.tma.fixes import fixes_for
 from layoutalg.planning.lowerings.tma.grids import Grid, dimension_of, dims_of
 from layoutalg.planning.lowerings.tma.transfer import (
     Refusal,
@@ -47,7 +48,7 @@ class TmaLowering(Lowering[Copy, Cover]):
     def check(self, op: Copy, setting: Setting) -> Choice[Cover]:
         unreduced = op.replace(reduce=None) if op.reduce else op
         problems = [*copy_rules.pairing_problems(op), *copy_rules.operand_problems(unreduced)]
-        problems += [rule.problem(text, partial(through_registers, op)) for rule, text in _route(op, setting.target)]
+        problems += [rule.problem(text, partial(fixes_for, rule, op)) for rule, text in _route(op, setting.target)]
         if problems:
             return Choice(problems)
         covers: list[Cover] = []
@@ -108,7 +109,7 @@ def _route(op: Copy, target: Target) -> Iterator[tuple[Rule, str]]:
     storage, name = inside.storage, label(inside, "the shared tile")
     if storage.swizzle is None or outside.storage.layout.xor:
         tile = name if storage.swizzle is None else label(outside, "the global tile")
-        yield rules.LAYOUT, f"{tile} has an XOR map that TMA does not apply"
+        yield rules.LAYOUT, f"{tile} has an XOR map that TMA does not apply{bytes_hint(inside)}"
         return
     if op.reduce and is_load:
         yield rules.REDUCTION, f"reduce={op.reduce!r} was asked of a load"
@@ -193,7 +194,7 @@ class _Writer:
         return TensorMap(
             dtype.replace("b64", "u64"),
             dims_of(transfer, grid),
-            [transfer.real(stride) * bits // 8 for stride in grid.strides[1:]],
+            tuple(transfer.real(stride) * bits // 8 for stride in grid.strides[1:]),
             grid.box,
             storage.swizzle.width,
             address=grid.address * bits // 8,

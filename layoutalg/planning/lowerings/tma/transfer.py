@@ -48,12 +48,12 @@ class Edge(NamedTuple):
 
 
 class Slide(NamedTuple):
-    """A run-time start, which moves a view by `least`, plus up to `count` times `stride`."""
+    """A run-time start, which moves a view by `least`, plus up to `most_steps` times `stride`."""
 
     span: Span
     least: int
     stride: int
-    count: int
+    most_steps: int
 
 
 class Units(NamedTuple):
