@@ -210,7 +210,7 @@ def quality_report(cases: list[Case] = CASES) -> Iterator[str]:
 
 def warps_report(count: int = 30) -> Iterator[str]:
     """Random pairs of Gluon's own layouts. Each instruction of a plan is one of PTX, so the plan is what is counted."""
-    yield "| Warps | Conversions | Gluon's moves | Ours | With more moves | With more moves, and more instructions |"
+    yield "| Warps | Conversions | Gluon's moves | Ours | With more moves | With more instructions |"
     yield "|---|---|---|---|---|---|"
     for warps in (1, 2, 8, 16):
         rng = random.Random(warps)
@@ -225,8 +225,7 @@ def _beside_gluon(source: Any, destination: Any, shape: tuple[int, ...], bits: i
     ours = "\n".join(instruction.opcode for instruction in planned.instructions)
     texts = compiled.asm["ptx"], ours
     moves, permutes = [_count(text, _MOVES) for text in texts], [_permutes(text) for text in texts]
-    more_moves = moves[1] > moves[0]
-    return *moves, more_moves, more_moves and moves[1] + permutes[1] > moves[0] + permutes[0]
+    return *moves, moves[1] > moves[0], moves[1] + permutes[1] > moves[0] + permutes[0]
 
 
 def rows() -> list[Row]:

@@ -78,13 +78,13 @@ def simulated(
     be. `core_count` is the number of SMs, which persistent kernels ask for. `progress` is called with how many of a
     launch's clusters have finished, and how many it has.
     """
-    from layoutalg_mosaic._jax.interception import intercepting  # noqa: PLC0415 (Pallas)
-
     if on_hazard not in ("raise", "collect"):
         raise BAD_ARGUMENT.error(f"on_hazard must be 'raise' or 'collect', not {on_hazard!r}")
     facts = target_of(target)
     gpu = la.sim.Gpu(ignore=ignore, schedule=schedule, core_count=core_count, progress=progress)
     require_compiler()
+    from layoutalg_mosaic._jax.interception import intercepting  # noqa: PLC0415 (Pallas)
+
     device = {
         "compute_capability": "{}.{}".format(*facts.compute_capability),
         "core_count": int(core_count),

@@ -215,3 +215,12 @@ def test_bad_options_are_refused_before_anything_changes(options):
     with pytest.raises(la.LayoutError), lam.simulated(**options):
         pytest.fail("the block ran")
     assert not hasattr(jax.devices()[0], "core_count")
+
+
+def test_subnormal_numbers_are_not_flushed():
+    def double(x_ref, out_ref):
+        out_ref[...] = x_ref[...] * 2
+
+    tiny = np.full(128, 1e-40, np.float32)
+    with lam.simulated():
+        np.testing.assert_array_equal(kernel_of(double, tiny)(tiny), tiny * 2)

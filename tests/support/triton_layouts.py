@@ -7,6 +7,8 @@ from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
+import layoutalg as la
+
 
 @cache
 def _builder():
@@ -159,6 +161,12 @@ def any_layout(rng):
 
 
 def conversion(rng, warps):
-    """Two layouts of registers, a shape that gives each thread up to 64 elements, and the bits of an element."""
-    shape = tuple(factors(rng, 32 * warps << rng.randrange(7), rng.choice((1, 2, 2, 2, 2, 3))))
-    return distributed(rng, shape, warps), distributed(rng, shape, warps), shape, rng.choice((8, 16, 32))
+    """Two layouts of registers, a shape with up to 64 elements for each thread, and the bits of an element.
+
+    A layout that repeats elements can need any number of registers, so those beyond twice a thread's are drawn again.
+    """
+    while True:
+        shape = tuple(factors(rng, 32 * warps << rng.randrange(7), rng.choice((1, 2, 2, 2, 2, 3))))
+        *layouts, bits = distributed(rng, shape, warps), distributed(rng, shape, warps), rng.choice((8, 16, 32))
+        if all(la.Fragment(shape, f"u{bits}", layout).registers <= 512 for layout in layouts):
+            return *layouts, shape, bits

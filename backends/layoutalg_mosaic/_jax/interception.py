@@ -12,6 +12,7 @@ Five things are replaced, for the whole process, and put back afterwards:
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -51,6 +52,9 @@ _LIBRARIES = (
 # XLA keeps only the text of a callback's exception. So the text gets a number, by which the exception is found here.
 _failures: dict[str, BaseException] = {}
 _failure_numbers = itertools.count()
+_LIBM = ctypes.CDLL("libm.so.6")
+_DEFAULT_FLOAT_ENVIRONMENT = ctypes.c_void_p(-1)  # glibc's FE_DFL_ENV
+_FLOAT_ENVIRONMENT_BYTES = 64  # room for its fenv_t
 
 
 @contextlib.contextmanager
@@ -143,7 +147,8 @@ def _lower_kernel(prepare: Prepare, context: Any, *operands: Any, **params: Any)
 
     def keeping_failures(*arrays: Any) -> Sequence[Any]:
         try:
-            return run(*arrays)
+            with _keeping_subnormals():
+                return run(*arrays)
         except BaseException as failure:
             tag = f"simulated failure {next(_failure_numbers)}"
             _failures[tag] = failure
@@ -153,6 +158,18 @@ def _lower_kernel(prepare: Prepare, context: Any, *operands: Any, **params: Any)
     return callback.emit_python_callback(
         context, keeping_failures, None, operands, inputs, outputs, has_side_effect=True, sharding=sharding
     )[0]
+
+
+@contextlib.contextmanager
+def _keeping_subnormals() -> Iterator[None]:
+    """Before JAX 0.12, XLA calls back with the CPU set to flush subnormal numbers to zero, and NumPy would obey."""
+    theirs = ctypes.create_string_buffer(_FLOAT_ENVIRONMENT_BYTES)
+    _LIBM.fegetenv(theirs)
+    _LIBM.fesetenv(_DEFAULT_FLOAT_ENVIRONMENT)
+    try:
+        yield
+    finally:
+        _LIBM.fesetenv(theirs)
 
 
 def _execute_and_wait(executable: Any, *arguments: Any) -> Any:

@@ -38,7 +38,8 @@ from layoutalg.planning.movement.division import matrix_atoms, matrix_forms
 
 _LANE_BITS = floor_log2(LANES)
 _ANY_SLOT = -1  # in a form's row: any vector of the side's own positions will do
-_MOVE = costs.MOVE + 1 / 64  # so that a tie goes to fewer accesses
+# The fewest accesses win, and repacking only breaks ties: all warps, the tensor core and TMA share that memory.
+_MOVE = 1 << 20
 
 
 class ScratchLayout(NamedTuple):

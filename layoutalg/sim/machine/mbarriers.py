@@ -129,11 +129,11 @@ class Mbarriers:
             raise self._machine.error(UNSUPPORTED, thread, message)
         return agent
 
-    def deliver(self, mbarrier: Mbarrier, thread: int, size: int, write: Callable[[], None]) -> None:
+    def deliver(self, mbarrier: Mbarrier, threads: Array, size: int, write: Callable[[], None]) -> None:
         """Issues a copy of `size` bytes that `mbarrier` counts. One mbarrier's copies land in the order of issue."""
-        machine, issued = self._machine, self._machine.clocks.now
-        # A copy vouches for none of its issuer's accesses, but it does show that the issuer has come this far.
-        known = machine.clocks.release(np.array([thread]))
+        machine, issued, thread = self._machine, self._machine.clocks.now, int(threads[0])
+        # A copy vouches for none of its issuers' accesses, but it does show that they have come this far.
+        known = machine.clocks.release(threads)
         known[:PASSED] = known[PASSED + 1 :] = 0
 
         def land() -> None:

@@ -115,4 +115,4 @@ def store_remote(
         record(
             machine, shared, "red.async" if reduction else "st.async", threads[rows], targets[rows], size, agent=agent
         )
-        cluster.mbarriers.deliver(mbarrier, first, size * len(rows), functools.partial(write, rows))
+        cluster.mbarriers.deliver(mbarrier, threads[rows], size * len(rows), functools.partial(write, rows))

@@ -247,7 +247,7 @@ def _load(
         if cta == nearest:
             source.record(machine, "load source", thread, agent)
         extent.record(machine, "remote reduce" if reduction else "bulk load", thread, agent)
-        mbarriers.deliver(mbarrier, thread, source.size, functools.partial(write, extent))
+        mbarriers.deliver(mbarrier, np.array([thread]), source.size, functools.partial(write, extent))
 
 
 def _store(

@@ -103,4 +103,6 @@ def test_remote_stores(instruction, start):
     for schedule in (None, 0):
         assert run(exchange(instruction), cluster=2, schedule=schedule) == list(range(start, start + 64))
     assert "async-not-awaited" in codes(exchange(instruction, wait="bar.sync 0;"), cluster=2)
+    without_last_barrier = exchange(instruction).removesuffix("barrier.cluster.arrive; barrier.cluster.wait;")
+    assert codes(without_last_barrier, cluster=2) == set()  # each CTA has waited for all that was sent to it
     assert "illegal-instruction" in codes(exchange(instruction).replace("r9, 1;", "r9, 0;"))
