@@ -21,7 +21,10 @@ OURS, JAX, VERSIONS = "ours", "JAX's", "versions"
 
 
 class Cause(NamedTuple):
-    """`finding` matches a hazard's code and message, or a failure's outcome and message. `tests` lack their `test_`."""
+    """`finding` matches a hazard's code and message, or a failure's outcome and message.
+
+    `tests` are patterns with spaces between them, for the methods' names without `test_`.
+    """
 
     whose: str
     finding: str
@@ -33,16 +36,40 @@ ANY = r"\w+"
 CAUSES = (
     Cause(OURS, "timed out", ANY, "Compiling and simulating it took longer than the run's limit for a case."),
     Cause(
+        OURS,
+        "failed",
+        "lowering serialize_uses_bytecode_format export_succeeds",
+        "The test reads or exports the lowered program, in which `simulated` has put a callback for the kernel.",
+    ),
+    Cause(
         VERSIONS,
-        "failed TypeError: .*unexpected keyword argument|failed AttributeError: module 'jax",
+        "failed (TypeError: .*unexpected keyword argument|AttributeError: module 'jax|.*captures non-scalar array)",
         ANY,
-        "The test uses a name or an argument that the wheel does not have.",
+        "The test uses a name, an argument or a message that the wheel does not have.",
+    ),
+    Cause(
+        JAX,
+        "failed AssertionError: Not equal to tolerance rtol=1e-07, atol=5e-06",
+        "mma_collective mma_collective_lhs_tmem",
+        "The reference is a float32 product on the host, whose own error is larger than the test's tolerance.",
+    ),
+    Cause(
+        JAX,
+        "failed AssertionError: Arrays are not equal",
+        "e8m0_reciprocal",
+        "The reference is computed by XLA, which on a CPU takes the subnormal 2⁻¹²⁷ for zero.",
     ),
     Cause(
         JAX,
         "(failed .*)?access-out-of-bounds.*unpack::16b",
-        "tmem_load_store",
+        "tmem_load_store(_packed)?",
         "TMEM is allocated for packed values, and then given an unpacked layout, which has twice the columns.",
+    ),
+    Cause(
+        JAX,
+        "(failed .*)?access-out-of-bounds",
+        "out_of_bounds_tma_reads program_id_in_block_spec",
+        "A bulk copy with no tensor map, which nothing clips, goes past the end of an array.",
     ),
     Cause(
         JAX,
@@ -52,21 +79,45 @@ CAUSES = (
     ),
     Cause(
         JAX,
-        "race|peer-not-running",
+        "race .*no barrier",
         "cluster_red_async",
         "`ClusterBarrier.arrive` has one thread arrive for a warpgroup, with no barrier first to cover the others.",
     ),
     Cause(
         JAX,
+        "race .*too narrow",
+        "cluster_ref_read async_store_smem_to_tmem_collective",
+        "`ClusterBarrier.arrive` releases at the scope of a CTA, which does not show ordinary stores to another.",
+    ),
+    Cause(
+        JAX,
+        "race",
+        "dynamic_work_scheduling",
+        "The next `try_cancel` can overwrite a response that another CTA is still reading.",
+    ),
+    Cause(
+        JAX,
+        "race",
+        "carry_accumulate replicated_layout",
+        "Several warps store the same values to one place, while another reads it.",
+    ),
+    Cause(
+        JAX,
         "peer-not-running",
-        "cluster_ref_read|tma_load_multicast",
+        "cluster_ref_read tma_load_multicast",
         "A CTA can exit while another still uses its shared memory: the kernel does not end with a cluster barrier.",
     ),
     Cause(
         JAX,
         "async-not-awaited|peer-not-running",
-        "mma_block_scaled_collective",
+        "mma_block_scaled_collective collective_scaled_matmul",
         "Scales are multicast to both CTAs, and only the first waits for its copy before the pair reads both.",
+    ),
+    Cause(
+        JAX,
+        "async-not-awaited|read-of-unwritten-memory",
+        "tmem_alloc_within_warp_map async_copy_sparse_metadata_smem_to_tmem_warp_semantics",
+        "The test is only of lowering, and never waits for its `tcgen05.cp`.",
     ),
     Cause(
         JAX,
@@ -76,10 +127,19 @@ CAUSES = (
     ),
     Cause(
         JAX,
-        "missing-proxy-fence",
-        "no_output",
-        "TMA reads what ordinary stores wrote, with no `commit_smem` or other proxy fence between.",
+        "missing-proxy-fence|race .*asynchronous read",
+        """no_output async_store_smem_to_tmem(_collective)? async_copy_sparse_metadata_smem_to_tmem_warp_semantics
+        get_swap_with_(swizzle_transform|transforms) pointwise_kernel_with_tma tma_small_tile_store tma_with_1d_tiling
+        warp_specialized_(smem_slice|tmem_slice|transpose) wgmma_kernel_with_tma""",
+        "TMA or `tcgen05.cp` reads what ordinary stores wrote, with no `commit_smem` between.",
     ),
+    Cause(
+        JAX,
+        "missing-proxy-fence",
+        "copy_gmem_to_smem_predicate copy_smem_to_gmem_predicate",
+        "TMA overwrites what ordinary stores wrote, with no proxy fence for that memory between.",
+    ),
+    Cause(JAX, "missing-wgmma-fence", "wgmma_kernel_with_tma", "The dialect leaves the fence to a test that has none."),
     Cause(
         JAX,
         "read-of-unwritten-memory.*division by zero",
@@ -89,13 +149,13 @@ CAUSES = (
     Cause(
         JAX,
         "read-of-unwritten-memory",
-        "profiler_warp_scope",
+        r"(with_)?profiler\w*",
         "The profiler copies out its whole buffer, of which it has filled a part.",
     ),
     Cause(
         JAX,
         "read-of-unwritten-memory",
-        "print|debug_print|copy_gmem_to_smem_with_multiple_gmem_indexers",
+        r"print debug_print async_prefetch copy_gmem_to_smem copy_gmem_to_smem_with_multiple_gmem_indexers\w*",
         "Memory that nothing wrote is copied to a result, or to a part of one, that the test does not look at.",
     ),
 )
@@ -115,7 +175,8 @@ def findings(result):
 
 def cause_of(result, label, message):
     for cause in CAUSES:
-        if re.match(cause.finding, f"{label} {message}") and re.fullmatch(f"test_({cause.tests})", test_of(result)):
+        is_of_test = any(re.fullmatch(f"test_{name}", test_of(result)) for name in cause.tests.split())
+        if is_of_test and re.match(cause.finding, " ".join([label, *message.split()])):
             return cause
     print(f"not classed: {result['case']}: {label} {message}")
     return NOT_CLASSED

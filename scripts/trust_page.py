@@ -35,7 +35,7 @@ PAGE = """\
 
 **Nothing in layoutalg has run on a Blackwell device, or on any other GPU.** "Verified" means that a plan ran on
 [the simulator](simulator.md). This page says what ties that simulator to the hardware. The tests compare what they
-observe with the records behind it, so it cannot drift from them. Only the run of JAX's own tests is made by hand.
+observe with the records behind it, so it cannot drift from them. The run of JAX's own tests is recorded apart.
 
 ## Instruction forms
 
@@ -73,14 +73,13 @@ JAX's two files of GPU tests, of commit cec06d116c, were run unchanged on the si
 JAX runs them on real devices; this run used only a CPU. They have {cases:,} cases of {methods} methods.
 
 ```sh
-python scripts/jax_suite.py run ../jax ../sm_100a.jsonl --cases 3000 --seconds 25
-python scripts/jax_suite.py run ../jax ../sm_90a.jsonl --target sm_90a --match '\\.WGMMATest|Sm90AWG' --limit 12
+python scripts/jax_suite.py run ../jax ../sm_100a.jsonl --cases 3000 --seconds 240
+python scripts/jax_suite.py run ../jax ../sm_90a.jsonl --target sm_90a --match '\\.WGMMATest|Sm90A' --cases 200
 python scripts/jax_record.py ../sm_100a.jsonl ../sm_90a.jsonl
 ```
 
 [The script](checking-kernels.md#jaxs-own-tests) takes one case of each method, and then a seeded sample. The second
-command adds `wgmma`, whose tests skip themselves on Blackwell. Threads ran
-in step, without `strict`. Cases that failed for a fault of ours were run again once it was mended.
+command adds `wgmma`, whose tests skip themselves on Blackwell. Threads ran in step, without `strict`.
 
 {outcomes}
 

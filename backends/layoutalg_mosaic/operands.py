@@ -16,7 +16,7 @@ from layoutalg_mosaic._jax import Value, arith, convergent_asm, enclosing_module
 
 GLOBAL, SHARED, TMEM = 1, 3, 6  # NVVM's address spaces
 
-_COLLECTIVE = re.compile(r"\.(?:aligned|sync)\b|\bbar(?:rier)?\.")
+_COLLECTIVE = re.compile(r"\.(?:aligned|sync)\b|\bbar(?:rier)?\.|\.try_wait\.")  # a wait is a loop, best kept single
 _NATIVE = {"+": arith.addi, "&": arith.andi, "^": arith.xori, ">>": arith.shrui}
 _BY_POWER_OF_TWO = {"/": arith.divui, "%": arith.remui}
 _OPAQUE = {"*": "mul.lo.u32", "<<": "shl.b32", "/": "div.u32", "%": "rem.u32"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import attrs
 
@@ -21,6 +21,9 @@ from layoutalg.ir.instructions import FarAddress, TmemMma, uses_tma
 from layoutalg.ir.operations import Kernel, Operation
 from layoutalg.ir.plan import Plan
 from layoutalg.ir.program import MBARRIER, MapBinding, Program
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Plannable = Plan | Operation | Kernel | Program
 _PLAIN_MAP_TYPES = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "bf16", "f32")
@@ -124,7 +127,7 @@ class Compiled:
 
     def run(
         self, inputs: Mapping[str, Any] | None = None, *, op: Plan | Operation | Kernel | None = None, devices: int = 2
-    ) -> dict[str, Any]:
+    ) -> dict[str, NDArray[Any]]:
         """Runs the PTX on the simulated GPU. Logical arrays go in and come out by name, as with `simulate`.
 
         `op` is what was compiled. It is needed only if the backend did not record that.

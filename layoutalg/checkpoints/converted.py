@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
 
 import attrs
 import numpy as np
@@ -20,6 +20,25 @@ from layoutalg.tiles.host import Piece, pieces
 _ELEMENTS_AT_ONCE = 1 << 18
 
 
+class Record(TypedDict, total=False):
+    """How a tensor was made. docs/weights.md says which fields it has."""
+
+    shape: Sequence[int]
+    padded_shape: Sequence[int]
+    dtype: str
+    source_dtype: str
+    error: float
+    buffers: list[str]
+    sparsity: str
+    kind: str | None
+    order: str
+    atom_rows: int
+    pruned: int
+    format: str
+    block: int
+    rounding: str
+
+
 @attrs.frozen(eq=False, repr=False)
 class ConvertedTensor:
     """A matrix as an MMA's operand.
@@ -28,7 +47,7 @@ class ConvertedTensor:
     were made, and its `shape` is the one from before padding.
     """
 
-    record: Mapping[str, Any]
+    record: Record
     values: NDArray[Any]
     meta: NDArray[np.uint8] | None = None
     scales: NDArray[Any] | None = None
@@ -64,7 +83,7 @@ class ConvertedTensor:
         return f"<ConvertedTensor {tuple(self.record['shape'])} {form}>"
 
 
-def from_buffers(record: Mapping[str, Any], buffers: Mapping[str, NDArray[Any]]) -> ConvertedTensor:
+def from_buffers(record: Record, buffers: Mapping[str, NDArray[Any]]) -> ConvertedTensor:
     """The inverse of `ConvertedTensor.buffers`. A ValueError or a LookupError says that the two do not agree."""
     element, shape, padded = dtype_of(record["dtype"]), tuple(record["shape"]), tuple(record["padded_shape"])
     *batch, rows, k = padded

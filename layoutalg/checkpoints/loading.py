@@ -6,9 +6,10 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from layoutalg.checkpoints.converted import from_buffers
+import numpy as np
+
+from layoutalg.checkpoints.converted import ConvertedTensor, Record, from_buffers
 from layoutalg.checkpoints.shards import Files, Shard, open_files
 from layoutalg.diagnostics import LayoutError
 from layoutalg.diagnostics.arguments import shown, suggestion
@@ -19,7 +20,7 @@ RECORD_KEY, VERSION = "layoutalg", 1
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError, RecursionError, LayoutError)
 
 
-class Checkpoint(Mapping[str, Any]):
+class Checkpoint(Mapping[str, np.ndarray | ConvertedTensor]):
     """Tensors by their first names: a `ConvertedTensor` for each that was converted, and an array for the others.
 
     A tensor is read each time that it is asked for. `records` says how each converted one was made.
@@ -27,13 +28,13 @@ class Checkpoint(Mapping[str, Any]):
 
     def __init__(self, files: Files) -> None:
         self._entries = files.entries()
-        self.records: dict[str, Mapping[str, Any]] = {}
+        self.records: dict[str, Record] = {}
         for shard in files.shards:
             self.records |= _records(shard)
         buffers = {buffer_name(name, part) for name, record in self.records.items() for part in record["buffers"]}
         self._names = dict.fromkeys(sorted(self._entries.keys() - buffers | self.records.keys()))
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> np.ndarray | ConvertedTensor:
         if name not in self._names:
             raise KeyError(f"there is no tensor {name!r}{suggestion(str(name), self._names)}")
         if (record := self.records.get(name)) is None:
@@ -72,7 +73,7 @@ def buffer_name(tensor: str, part: str) -> str:
     return f"{tensor}.{part}"
 
 
-def _records(shard: Shard) -> dict[str, Mapping[str, Any]]:
+def _records(shard: Shard) -> dict[str, Record]:
     if RECORD_KEY not in shard.metadata:
         return {}
     what = repr(str(shard.path))

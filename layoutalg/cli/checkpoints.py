@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-from numpy.typing import NDArray
+import numpy as np
 
 from layoutalg.checkpoints import shards
 from layoutalg.checkpoints.converted import ConvertedTensor, relative_error
@@ -23,7 +23,7 @@ from layoutalg.diagnostics import LayoutError, Problem, Report
 from layoutalg.diagnostics.problems import printable
 from layoutalg.diagnostics.rules.cli import FILE, USAGE
 
-Recipe = Callable[[NDArray[Any]], tuple[ConvertedTensor, Report]]
+Recipe = Callable[[np.ndarray], tuple[ConvertedTensor, Report]]
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _WIDE_FLOATS = ("float64", "float32", "float16", "bfloat16")
 _NOT_NUMBERS = ("bool", "complex64")

@@ -135,8 +135,8 @@ def _tensor(path: Path, key: str | None) -> NDArray[Any]:
     checkpoint = load_checkpoint(path)
     if not checkpoint:
         raise FILE.error(f"{quoted(path)} holds no tensor")
-    name = _keyed(path, list(checkpoint), key)
-    return np.asarray(checkpoint[name].dense() if name in checkpoint.records else checkpoint[name])
+    tensor = checkpoint[_keyed(path, list(checkpoint), key)]
+    return tensor if isinstance(tensor, np.ndarray) else tensor.dense()
 
 
 def _keyed(path: Path, names: list[str], key: str | None) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg import scales, sparse
-from layoutalg.checkpoints.converted import ConvertedTensor
+from layoutalg.checkpoints.converted import ConvertedTensor, Record
 from layoutalg.cli import matrices
 from layoutalg.diagnostics import Fix, LayoutError, Report
 from layoutalg.diagnostics.rules.scales import SCALES_SHAPE
@@ -28,7 +28,7 @@ class Pattern(NamedTuple):
     order: str = "jax"
     atom_rows: int = ATOM_ROWS
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         sparsity = sparsity_of(self.element, self.kind).name
         return {"sparsity": sparsity, "kind": self.kind, "order": self.order, "atom_rows": self.atom_rows}
 
@@ -61,7 +61,7 @@ def compressed(
     if prune:
         dense = sparse.prune(dense, element, kind=pattern.kind)
     values, meta = pattern.compress(dense)
-    record = {"shape": given.shape, "padded_shape": shape, "dtype": element.name, **pattern.record()}
+    record: Record = {"shape": given.shape, "padded_shape": shape, "dtype": element.name, **pattern.record()}
     return ConvertedTensor(record | {"pruned": nonzeros - int(np.count_nonzero(values))}, values, meta), report
 
 
@@ -77,7 +77,7 @@ def quantized(
 ) -> tuple[ConvertedTensor, Report]:
     """Pruning comes first, so that it ranks the exact weights, and no scale is spent on a value that goes."""
     block = format.block if pattern is None else 2 * format.block
-    dense, meta, facts = given, None, {}
+    dense, meta, facts = given, None, Record()
     if pattern is not None:
         dense = _padded(given, pattern.whole_blocks(given.shape, pad))
         if prune:
@@ -89,7 +89,7 @@ def quantized(
         raise SCALES_SHAPE.error(f"K={k} is not whole blocks of {block}; --pad fills it to {round_up(k, block)}")
     outer = scales.tensor_scale(dense, format.name) if two_level else None
     values, factors = scales.quantize(dense, format.name, block=block, pad=True, rounding=rounding, tensor_scale=outer)
-    record: dict[str, Any] = {"shape": given.shape, "padded_shape": values.shape, "dtype": format.element}
+    record: Record = {"shape": given.shape, "padded_shape": values.shape, "dtype": format.element}
     record |= {"format": format.name, "block": block, "rounding": rounding, **facts}
     if pattern is not None:
         values, meta = pattern.compress(values)

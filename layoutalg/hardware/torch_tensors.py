@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,9 @@ from numpy.typing import ArrayLike, NDArray
 import ml_dtypes
 
 from layoutalg.diagnostics.rules.values import BAD_ARGUMENT
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PAIRS = "float4_e2m1fn_x2"  # two e2m1 in a byte, the first in its low half
 _BITS_TYPES = {1: "uint8", 2: "int16"}
@@ -50,7 +53,7 @@ def split_pairs(data: NDArray[np.uint8]) -> NDArray[Any]:
     return elements.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 
-def to_torch(array: ArrayLike) -> Any:
+def to_torch(array: ArrayLike) -> Tensor:
     """`array` as a PyTorch tensor of the same type, bf16, fp8 and e8m0 included, that shares its memory.
 
     It copies what PyTorch cannot share: an array that is read-only, reversed or byte-swapped. e2m1 is packed into

@@ -22,7 +22,7 @@ TREES = {
     for folder in ("backends", "examples/plain_ptx_backend")
     for path in (ROOT / folder).rglob("*.py")
 }
-PUBLIC = ("layoutalg", "layoutalg.backend", "layoutalg.hardware", "layoutalg.ir", "layoutalg.sim")
+PUBLIC = ("layoutalg", *(f"layoutalg.{name}" for name in ("backend", "hardware", "ir", "scales", "sim", "sparse")))
 
 
 def imports_of(tree):

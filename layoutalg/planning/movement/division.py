@@ -154,8 +154,6 @@ def by_matrices(table: Ints, atom_bits: int, form: str) -> list[Batch]:
             bundle.positions[int(within[0, 0, at])] = int(columns[at])
         offsets = set(shape.slot_column.tolist())
         complete = [bundle for bundle in bundles.values() if offsets <= bundle.positions.keys()]
-        # If an instruction's matrices are neighbours in a row, a swizzle leaves few distinct addresses to compute.
-        complete.sort(key=lambda bundle: bundle.rows[0, 0])
         batches += _instructions(form, shape, complete, warps[:, 0], atom_bits)
     return batches
 
@@ -165,6 +163,8 @@ def _instructions(form: str, shape: MatrixAtoms, bundles: list[_Bundle], warps: 
     depth = int(shape.slot_row.max()) + 1  # bundles in a matrix
     slots = list(zip(shape.slot_row.tolist(), shape.slot_column.tolist(), strict=True))
     together = MATRIX_REGISTERS * WORD_BITS // (len(slots) * bits)  # matrices in an instruction
+    if depth == 1:  # neighbours in a row leave a swizzle few distinct addresses; deeper matrices must keep their pairs
+        bundles = sorted(bundles, key=lambda bundle: bundle.rows[0, 0])
     while together:
         if count := len(bundles) // (together * depth):
             taken, bundles = bundles[: count * together * depth], bundles[count * together * depth :]

@@ -34,9 +34,7 @@ def _respond(run: Run, thread: int, place: int, mbarrier_place: int, multicast: 
         shift = (cta - own) * shared.stride
         mbarrier, starts = mbarriers.find(threads, mbarrier_place + shift), np.array([place + shift])
         record(machine, shared, "bulk load", threads, starts, _RESPONSE_BYTES, agent=mbarriers.agent(mbarrier, thread))
-        mbarriers.deliver(
-            mbarrier, np.array([thread]), _RESPONSE_BYTES, functools.partial(shared.put, starts, response)
-        )
+        mbarriers.deliver(mbarrier, threads, _RESPONSE_BYTES, functools.partial(shared.put, starts, response))
 
 
 def _try_cancel(op: Decoder) -> Step:

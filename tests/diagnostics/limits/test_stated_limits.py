@@ -15,6 +15,7 @@ CONSTANTS = {  # each under the words that its row starts with
     "Bits of an integer argument, and": "layoutalg.diagnostics.arguments.MAX_INTEGER_BITS",
     "Axes of a tile": "layoutalg.tiles.tile.MAX_RANK",
     "Characters of CuTe text": "layoutalg.algebra.cute_reader.MAX_TEXT",
+    "Outputs of a layout with basis": "layoutalg.algebra.cute_reader._MAX_OUTPUTS",
     "Levels of nesting in CuTe text": "layoutalg.algebra.cute_reader.MAX_NESTING",
     "Characters of one layout of": "layoutalg.interop.terms.MAX_CHARACTERS",
     "Levels of nesting in that text": "layoutalg.interop.terms.MAX_DEPTH",

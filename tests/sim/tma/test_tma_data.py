@@ -233,9 +233,10 @@ def test_strictly_the_peers_mbarrier_needs_the_cluster_spelling():
         cp.async.bulk.tensor.2d.shared::cta.global.{SIGNAL}.cta_group::2 [smem], [m0, {{0, rank}}], [r0];
         setp.ne.u32 q, rank, 0; @q bra odd; {expect(512)} {wait()} odd: {CLUSTER_BARRIER} {EACH_STORES_ITS_OWN}"""
     arguments = body, source, np.zeros_like(source), maps
-    assert_array_equal(launch(*arguments, cluster=2), source)
-    with pytest.raises(la.LayoutError, match=r"only a copy to \.shared::cluster"):
-        launch(*arguments, cluster=2, strict=True)
+    report, result = launch(*arguments, cluster=2)
+    assert report.ok
+    assert result.tobytes() == source.tobytes()
+    assert "only a copy to .shared::cluster" in str(launch(*arguments, cluster=2, strict=True)[0])
 
 
 @pytest.mark.parametrize("reduces", [False, True])

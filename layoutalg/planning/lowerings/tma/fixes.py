@@ -118,7 +118,7 @@ def _swizzled_on_bytes(op: Copy) -> Iterator[Fix]:
 
 
 _FINDERS: dict[str, tuple[Callable[[Copy], Iterator[Fix]], ...]] = {
-    **{rule.code: () for rule in (rules.ROUTE, rules.REDUCTION, rules.MAP_MODE, rules.PAIR)},
+    **{rule.code: () for rule in (rules.ROUTE, rules.MAP_MODE, rules.PAIR)},
     rules.LAYOUT.code: (_swizzled_on_bytes, _coarser_starts, _other_tilings),
     rules.STRIDE.code: (_padded_strides, _coarser_starts),
     rules.ALIGNMENT.code: (_aligned_buffers, _nearest_starts, _coarser_starts, _padded_strides, _other_tilings),
