@@ -80,6 +80,22 @@ def test_only_the_rows_between_two_bounds_are_loaded_and_stored(pallas, memory, 
             assert_array_equal(stored, rows_of(A, *bounds, OLD))
 
 
+@pytest.mark.parametrize("is_staged", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_bounds_hold_in_any_order_of_axes_and_for_reductions(pallas, is_transposed, is_staged):
+    def body(source, bounds, total, *scratch):
+        rows, layout = slice(bounds[0], bounds[1]), "TCGEN05_TMEM_NATIVE"
+        lap.copy(source, total)
+        source, total = (ref.T if is_transposed else ref for ref in (source, total))
+        x = lap.load(source, layout, rows, *scratch) + 1
+        lap.store(x, total, slice(bounds[0] - 2, bounds[1]), *scratch, source=layout, reduce="add")
+
+    expected = A + rows_of(A, 37, 101, 0) + rows_of(np.ones_like(A), 35, 101, 0)
+    given, expected = (np.ascontiguousarray(one.T if is_transposed else one) for one in (A, expected))
+    scratch = [plgpu.SMEM((32768,), np.uint8)] * is_staged
+    assert_array_equal(pallas.run(body, [given, np.int32([37, 101])], [expected], scratch)[0], expected)
+
+
 def test_rows_beyond_the_bounds_need_not_exist(pallas):
     def body(source, count, out):
         tile = pl.ds(pl.multiple_of(count[0] // 128 * 128, 128), 128)
