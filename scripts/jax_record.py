@@ -42,6 +42,12 @@ CAUSES = (
         "The test reads or exports the lowered program, in which `simulated` has put a callback for the kernel.",
     ),
     Cause(
+        OURS,
+        "failed AssertionError: Arrays are not equal",
+        "realistic_matmul",
+        "The test wants the very bits of XLA's product. The CPU and the simulator round their sums differently.",
+    ),
+    Cause(
         VERSIONS,
         "failed (TypeError: .*unexpected keyword argument|AttributeError: module 'jax|.*captures non-scalar array)",
         ANY,
@@ -50,7 +56,7 @@ CAUSES = (
     Cause(
         JAX,
         "failed AssertionError: Not equal to tolerance rtol=1e-07, atol=5e-06",
-        "mma_collective mma_collective_lhs_tmem",
+        "mma_collective mma_collective_lhs_tmem wgmma_basic_float wgmma_transposes",
         "The reference is a float32 product on the host, whose own error is larger than the test's tolerance.",
     ),
     Cause(
