@@ -267,7 +267,8 @@ class _Issue:
     def _read(self, name: str, cells: Array, shifts: Array | int, bits: int) -> Array:
         data, mask = self.tmem.get(self.thread, cells), np.uint32((1 << bits) - 1)
         defined = None if data.defined is None else data.defined >> shifts | ~mask
-        fields = Bits(data.values >> shifts & mask, defined)  # the cell at fault is named, so origins add nothing
+        values = data.values if bits == 32 else data.values >> shifts & mask
+        fields = Bits(values, defined)  # the cell at fault is named, so origins add nothing
         return self._defined(fields, lambda at: f"{name} of an MMA from {self.tmem.name_cell(cells[at])}")
 
     def _from_tmem(self, name: str, cta: int, operand: TmemOperand, fields: Fields, bits: int) -> Fetch:
@@ -345,7 +346,8 @@ class _Issue:
         def accumulate(product: Array) -> None:
             total, bits = product[enabled], DTYPES[form.d].bits
             if mma.accumulate:
-                total = total + fragments.numbers(self._read("D", cells, 0, bits), form.d) / (1 << mma.halvings)
+                before = fragments.numbers(self._read("D", cells, 0, bits), form.d)
+                total = total + (before / (1 << mma.halvings) if mma.halvings else before)
             values = _rounded(total, form)
             if self.tainted or bits == 16:
                 origin = self.machine.site, "whose f16 result leaves bits 16 to 31 of each cell undefined"

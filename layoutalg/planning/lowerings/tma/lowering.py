@@ -41,7 +41,11 @@ from layoutalg.tiles import Tile
 from layoutalg.tiles.tile import label, rebuild
 
 Cover = tuple[Transfer, list[Batch]]
-_CALLERS_BARRIER = ir.Address("shared", ir.MBARRIER, 0)
+
+
+def _callers_barrier() -> ir.Address:
+    """No constant, since `check` would then load all the instructions."""
+    return ir.Address("shared", ir.MBARRIER, 0)
 
 
 class TmaLowering(Lowering[Copy, Cover]):
@@ -76,7 +80,7 @@ class TmaLowering(Lowering[Copy, Cover]):
             senders = 2 if op.leader else 1  # the CTAs whose loads one mbarrier counts
             elements = sum(prod(digit.extent for digit in piece.digits) for piece in transfer.pieces)
             size = senders * elements * transfer.units.bits // 8
-            body = [ir.MbarrierExpect(_CALLERS_BARRIER, size, when=issuer(senders)), *copies]
+            body = [ir.MbarrierExpect(_callers_barrier(), size, when=issuer(senders)), *copies]
         else:
             body = [*copies, ir.BulkCommit(when=issuer(1))]
         notes = [f"boxes of {binding.map!r}" for binding in writer.maps] or ["contiguous runs need no tensor map"]
@@ -155,14 +159,14 @@ class _Writer:
             if batch.grid:
                 box = self._box(batch.grid, moves)
                 if is_load:
-                    yield ir.TensorLoad(shared, box, _CALLERS_BARRIER, op.multicast, op.leader)
+                    yield ir.TensorLoad(shared, box, _callers_barrier(), op.multicast, op.leader)
                 else:
                     yield ir.TensorStore(box, shared, op.reduce)  # type: ignore[arg-type]
                 continue
             address = self._address(batch.source + start, moves)
             size = prod(digit.extent for digit in batch.cut.box) * units.bits // 8
             if is_load:
-                yield ir.BulkLoad(shared, address, size, _CALLERS_BARRIER, op.multicast)
+                yield ir.BulkLoad(shared, address, size, _callers_barrier(), op.multicast)
             else:
                 dtype = op.reduce and bulk_reduction_type(op.reduce, op.src.dtype, with_map=False)
                 yield ir.BulkStore(address, shared, size, op.reduce, dtype)  # type: ignore[arg-type]
