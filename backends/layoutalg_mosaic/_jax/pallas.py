@@ -20,6 +20,7 @@ from jax.experimental.mosaic.gpu import dialect_lowering, layouts
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import builtin
 
+from layoutalg.backend import BACKEND_UNSUPPORTED
 from layoutalg_mosaic._jax import Value, ir, mgpu, tcgen05, utils
 
 __all__ = ["Barrier", "FixedLayout", "Ref", "Scope", "call", "is_barrier", "is_collective", "is_ref", "pl", "plgpu"]
@@ -159,7 +160,7 @@ def _ref(context: Any, value: Any, transforms: Any, aval: Any, transform_avals: 
         elif isinstance(transform, gpu_core.UntilingTransform) and not ref.tiling_rank:
             ref = ref._replace(tiling_rank=len(transform.tiling))
         else:
-            raise NotImplementedError(f"a ref with the transform {transform} cannot be described")
+            raise BACKEND_UNSUPPORTED.error(f"a ref with the transform {transform} cannot be described")
     return ref
 
 
