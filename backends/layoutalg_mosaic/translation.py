@@ -16,6 +16,9 @@ from layoutalg_mosaic._jax import READS_ALL_NVVM, Value, arith, ir, llvm, nvvm, 
 from layoutalg_mosaic.operands import TMEM, Operands, constant, fields_of, inline_asm, integer, intrinsic
 from layoutalg_mosaic.tensor_ops import group_of, tensor_op
 
+# A warp's part of every TMEM address. Finding the first warp by it spares a register for the thread's own number.
+_WARPS_LANES = plan.Binary("<<", plan.Binary("&", plan.Variable("thread"), utils.WARPGROUP_SIZE - utils.WARP_SIZE), 16)
+
 
 def translate_program(
     program: plan.Program,
@@ -54,7 +57,7 @@ def _undefined() -> Value:
 
 
 def _in_elected_thread(operands: Operands, when: plan.Index, run: list[plan.Instruction]) -> None:
-    in_first_warp = operands.predicate(plan.Binary("<", plan.Variable("thread"), utils.WARP_SIZE))
+    in_first_warp = operands.predicate(plan.Binary("==", _WARPS_LANES, 0))
     may_issue = in_first_warp if when == 1 else arith.andi(in_first_warp, operands.predicate(when))
     with utils.when(may_issue), utils.when(nvvm.elect_sync()), operands.branch():
         _emit_all(operands, run)
