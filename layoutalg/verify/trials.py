@@ -19,9 +19,10 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 
 from layoutalg.hardware.bits import from_raw, numpy_dtype, raw_dtype, to_raw
+from layoutalg.hardware.memory import VECTOR_BYTES
 from layoutalg.ir.index import Variable
 from layoutalg.ir.naming import name_of
-from layoutalg.ir.operations import Mma, Operation, flags_of
+from layoutalg.ir.operations import Copy, Mma, Operation, flags_of
 from layoutalg.ir.plan import Plan, Step
 from layoutalg.sim.machine.pages import distinct
 from layoutalg.sim.machine.values import Array
@@ -168,7 +169,7 @@ class _Trial:
                     if all(read.name != tile.name for read in op.reads):
                         self.probes.undefine(tile)
                     if not is_whole(tile):
-                        guards.enter_context(self._guarded(tile))
+                        guards.enter_context(self._guarded(tile, by_tma=isinstance(op, Copy) and op.via == "tma"))
             self.probes.run.execute(step.stop)
         self.probes.registers |= {binding.name: binding.registers for binding in step.outputs}
         for role, raw in outcome.items():
@@ -179,7 +180,7 @@ class _Trial:
             self._load_tags(op, saved_tags)
 
     @contextmanager
-    def _guarded(self, tile: Tile) -> Iterator[None]:
+    def _guarded(self, tile: Tile, by_tma: bool) -> Iterator[None]:
         """Sees that writing a view leaves the bits around it alone, even those that hold nothing at this start.
 
         Those are filled with noise for as long as the operation runs, and are undefined again afterwards.
@@ -187,6 +188,9 @@ class _Trial:
         around = ~self.probes.mask(tile)
         if not isinstance(tile, GmemTile | SmemTile):  # the gaps of a TMEM tile are its writer's to spoil
             around &= self.probes.mask(tile.parent)
+        elif by_tma and tile.storage.padded:  # TMA leaves the padding undefined in each 16 bytes that it fills
+            is_filled = np.isin(np.arange(len(around)) // VECTOR_BYTES, np.flatnonzero(~around) // VECTOR_BYTES)
+            around[is_filled] &= self.probes.mask(tile.parent)[is_filled]
         at = np.flatnonzero(around)
         around = around[at]
         noise = np.random.default_rng(self.number - self.tags.is_flipped(self.number)).integers(0, 256, len(at), "u1")

@@ -7,8 +7,6 @@ from triton._C.libtriton import gluon_ir, ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import blackwell
 
-import layoutalg as la
-
 
 @cache
 def _builder():
@@ -168,5 +166,5 @@ def conversion(rng, warps):
     while True:
         shape = tuple(factors(rng, 32 * warps << rng.randrange(7), rng.choice((1, 2, 2, 2, 2, 3))))
         *layouts, bits = distributed(rng, shape, warps), distributed(rng, shape, warps), rng.choice((8, 16, 32))
-        if all(la.Fragment(shape, f"u{bits}", layout).registers <= 512 for layout in layouts):
+        if all(bits << len(own_bases(layout, shape)["register"]) <= 32 * 512 for layout in layouts):
             return *layouts, shape, bits

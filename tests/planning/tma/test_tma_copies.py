@@ -104,6 +104,13 @@ def test_random_copies_give_numpys_answer(op):
     assert_gives_numpys_answer(la.plan(op))
 
 
+@pytest.mark.parametrize("dtype", ["e2m1", "e2m3"])
+@pytest.mark.parametrize("stage", [slice(8, 16), DynamicSlice("stage", 8, 8, 8)])
+def test_a_padded_operand_is_loaded_into_one_stage(dtype, stage):
+    stages = SmemTile((16, 128), dtype, (8, 128), padded=True)
+    assert_gives_numpys_answer(la.plan(tma(GmemTile((8, 128), dtype), stages[stage])))
+
+
 def test_the_map_is_the_one_that_people_write():
     plan = la.plan(tma(MATRIX[ROW, COLUMN], ROWS))
     assert plan.tensor_maps == (TensorMap("u16", (512, 1024), (1024,), (64, 128), 128),)
