@@ -1,16 +1,16 @@
 """Random copies, kernels and faults, against NumPy and against the promises of `check`."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings, strategies as st
+from hypothesis import Phase, example, given, settings, strategies as st
 
 import layoutalg as la
 from copy_oracle import assert_copies, assert_same_bits, compiled, random_array
 from effort import effort
-from layoutalg import testing
+from layoutalg import ir, testing
 from layoutalg.hardware import TARGETS
 from mma_cases import errors, mma
 
@@ -85,9 +85,24 @@ OPTIONS = st.fixed_dictionaries(
     }
 )
 
+# This view starts at a multiple of 4 columns, but the second half of its store starts 2 columns on.
+SPLIT_OFF_FOUR = la.Copy(
+    la.Fragment((128, 16), "bf16", "WGMMA"), la.TmemTile((128, 24), "bf16", 2, layout="B")[:, 8:24]
+)
+
+
+def has_an_access_off_four_columns(plan):
+    for access in plan.instructions:
+        if isinstance(access, ir.TmemLoad | ir.TmemLoadReduce | ir.TmemStore):
+            column = ir.evaluate(access.address.offset, defaultdict(int))
+            if column % 4 or (access.half_offset or 0) % 4:
+                return True
+    return False
+
 
 @settings(max_examples=effort(75, 5000))
 @given(op=ANY, options=OPTIONS)
+@example(op=SPLIT_OFF_FOUR, options={})
 @pytest.mark.parametrize("whole_kernel", [False, True])
 def test_check_never_raises_and_passes_exactly_when_plan_succeeds(whole_kernel, op, options):
     if whole_kernel:
@@ -96,14 +111,16 @@ def test_check_never_raises_and_passes_exactly_when_plan_succeeds(whole_kernel, 
         except la.LayoutError:
             op = la.Kernel([op])
     report = la.check(op, **options)
-    try:
-        planned = la.plan(op, **options).report
-    except la.LayoutError as error:
-        planned = error.report
-        assert not report.ok
-    else:
-        assert report.ok
-    assert planned == report
+    if not report.ok:
+        with pytest.raises(la.LayoutError) as refusal:
+            la.plan(op, **options)
+        assert refusal.value.report == report
+        return
+    plan = la.plan(op, **options)
+    if plan.report != report:  # one warning shows only once the instructions are chosen
+        *foreseen, added = plan.report.problems
+        assert (la.Report(foreseen), added.code) == (report, "tmem-access-alignment")
+        assert has_an_access_off_four_columns(plan)
 
 
 @settings(max_examples=effort(150, 4000))
