@@ -95,26 +95,33 @@ def verdict(ctas, *chosen):
     text = without(ptx, chosen)
     if hazards(text) - hazards(ptx):
         return "reported"
-    is_fence = "fence" in chosen[0].opcode
-    return "strict" if is_fence and hazards(text, strict=True) - hazards(ptx, strict=True) else "redundant"
+    return "strict" if hazards(text, strict=True) - hazards(ptx, strict=True) else "redundant"
 
 
-@pytest.mark.skipif(not LONG, reason="it runs the kernel about 70 times")
-def test_every_deletion_is_reported_or_known_to_be_redundant():
-    """The simulator's page gives the reason for each."""
-    verdicts = Counter((verdict(1, each), each.opcode) for each in deletions(recorded(1)[0]))
-    assert {key: count for key, count in verdicts.items() if key[0] != "reported"} == {
-        ("redundant", "bar.sync"): 25,
-        ("redundant", "cp.async.bulk.wait_group.read"): 3,
-        ("redundant", "mbarrier.try_wait"): 3,
-        ("redundant", "tcgen05.fence::after_thread_sync"): 2,
-        ("redundant", "fence.proxy.async::generic.acquire"): 1,
-        ("redundant", "fence.proxy.async::generic.release"): 1,
-        ("redundant", "fence.mbarrier_init.release.cluster"): 1,
-        ("strict", "tcgen05.fence::after_thread_sync"): 1,
-        ("strict", "tcgen05.fence::before_thread_sync"): 1,
-    }
-    assert verdicts.total() == 58
+# The deletions that a default run does not report, with one CTA and with a pair. The simulator's page says why.
+UNREPORTED = {
+    ("redundant", "bar.sync"): (25, 40),
+    ("redundant", "barrier.cluster.arrive"): (0, 1),
+    ("redundant", "cp.async.bulk.wait_group.read"): (2, 2),
+    ("redundant", "mbarrier.try_wait"): (3, 2),
+    ("redundant", "tcgen05.fence::after_thread_sync"): (2, 2),
+    ("redundant", "fence.proxy.async::generic.acquire"): (1, 1),
+    ("redundant", "fence.proxy.async::generic.release"): (1, 1),
+    ("redundant", "fence.mbarrier_init.release.cluster"): (1, 0),
+    ("strict", "bar.sync"): (0, 1),
+    ("strict", "cp.async.bulk.wait_group.read"): (1, 1),
+    ("strict", "tcgen05.fence::after_thread_sync"): (1, 1),
+    ("strict", "tcgen05.fence::before_thread_sync"): (1, 1),
+}
+
+
+@pytest.mark.skipif(not LONG, reason="it runs the kernel about 100 times")
+@pytest.mark.parametrize(("ctas", "total"), [(1, 58), (2, 84)])
+def test_every_deletion_is_reported_or_known_to_be_redundant(ctas, total):
+    verdicts = Counter((verdict(ctas, each), each.opcode) for each in deletions(recorded(ctas)[0]))
+    unreported = Counter({key: count for key, count in verdicts.items() if key[0] != "reported"})
+    assert unreported == Counter({key: counts[ctas - 1] for key, counts in UNREPORTED.items()})
+    assert verdicts.total() == total
 
 
 @pytest.mark.parametrize(
@@ -142,3 +149,13 @@ def test_deleting_all_of_one_sort_is_reported(opcode, call, expected):
 @pytest.mark.parametrize("opcode", ["fence.mbarrier_init", "barrier.cluster"])
 def test_a_pair_needs_its_first_barrier_and_the_fence_before_it(opcode):
     assert verdict(2, next(each for each in deletions(recorded(2)[0]) if each.opcode.startswith(opcode))) == "reported"
+
+
+@pytest.mark.skipif(not LONG, reason="it compiles a second kernel")
+def test_a_pair_needs_its_last_wait_or_its_last_cluster_barrier():
+    found = list(deletions(recorded(2)[0]))
+    wait, barrier = (
+        [each for each in found if each.opcode == opcode][-1]
+        for opcode in ("mbarrier.try_wait", "barrier.cluster.arrive")
+    )
+    assert (verdict(2, wait), verdict(2, barrier), verdict(2, wait, barrier)) == ("redundant", "redundant", "reported")
