@@ -9,14 +9,14 @@ warp that calls issues its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import layoutalg as la
 from layoutalg.backend import BAD_ARGUMENT
 from layoutalg_mosaic import arrays, embedding, probes
-from layoutalg_mosaic._jax import ir, jax, mgpu, tcgen05, utils
+from layoutalg_mosaic._jax import jax, mgpu, tcgen05
 from layoutalg_mosaic._jax.pallas import (
     Barrier,
     FixedLayout,
@@ -32,9 +32,13 @@ from layoutalg_mosaic._jax.pallas import (
 from layoutalg_mosaic.auto import auto_layout
 from layoutalg_mosaic.callers import WARP, WARPGROUP, calling_in_groups_of
 from layoutalg_mosaic.origins import blaming, current_call
-from layoutalg_mosaic.pallas_refs import Described, is_tma, scratch_of, tma_views, view_of
+from layoutalg_mosaic.pallas_barriers import for_commit, order_accesses, require_barrier
+from layoutalg_mosaic.pallas_indices import entries_of, traced_ends, with_ends
+from layoutalg_mosaic.pallas_refs import Described, scratch_of, view_of
+from layoutalg_mosaic.pallas_routes import Route
+from layoutalg_mosaic.pallas_tma import TmaRoute
 from layoutalg_mosaic.row_bounds import loaded_shape
-from layoutalg_mosaic.views import Moving, View
+from layoutalg_mosaic.views import View
 
 __all__ = [
     "auto_layout",
@@ -51,6 +55,7 @@ __all__ = [
     "to_layout",
     "view",
 ]
+_COPY_ROUTES = (TmaRoute(), Route())  # the first that takes a copy has it
 
 
 @blaming()
@@ -140,7 +145,7 @@ def _new_array(
 
     def body(scope: Scope, scratch: Ref | None, *lowered: Any) -> Any:
         _require_warpgroup(scope, name)
-        _order(scope, scratch is not None)
+        order_accesses(scope, scratch is not None)
         return emit(*lowered, layout=target.layout, scratch=scratch_of(scratch))
 
     result = plgpu.ShapeDtypeStruct(shape, xs[0].dtype, target)
@@ -158,19 +163,19 @@ def load(ref: Any, layout: Any, index: Any = None, scratch: Any = None) -> jax.A
     result has all the ref's rows, and the others are zero.
     """
     _require_refs("ref", ref=ref, scratch=scratch)
-    entries = _entries_of(index)
+    entries = entries_of(index)
     shape = loaded_shape(tuple(ref.shape), entries, layout)
     target = layout_of(layout, shape)
 
     def body(scope: Scope, ref: Ref, scratch: Ref | None, *scalars: Any) -> Any:
         _require_warpgroup(scope, "load")
-        _order(scope, scratch is not None)
+        order_accesses(scope, scratch is not None)
         return embedding.load(
-            view_of(ref), target.layout, _lowered(entries, scalars), scratch_of(scratch)
+            view_of(ref), target.layout, with_ends(entries, scalars), scratch_of(scratch)
         )
 
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, target)
-    return _call(body, [ref, scratch, *_traced(entries)], written=[scratch], result=result)
+    return _call(body, [ref, scratch, *traced_ends(entries)], written=[scratch], result=result)
 
 
 @blaming()
@@ -191,26 +196,26 @@ def store(
     known only at run time. For multimem, give a `plgpu.multicast_ref`. Call `plgpu.commit_tmem` or
     `plgpu.commit_smem` before an MMA. `exclusive` is as for `layoutalg_mosaic.store`.
     """
-    own, entries = layout_of(source, _shape_of(x)), _entries_of(index)
+    own, entries = layout_of(source, _shape_of(x)), entries_of(index)
     _require_refs("ref", ref=ref, scratch=scratch)
 
     def body(scope: Scope, x: Any, ref: Ref, scratch: Ref | None, *scalars: Any) -> None:
         _require_warpgroup(scope, "store")
         is_linear = not isinstance(ref.source, tcgen05.TMEMRef)
-        _order(scope, is_linear or scratch is not None)
+        order_accesses(scope, is_linear or scratch is not None)
         embedding.store(
             x,
             view_of(ref),
-            _lowered(entries, scalars),
+            with_ends(entries, scalars),
             reduce,
             scratch_of(scratch),
             exclusive=exclusive,
         )
-        _order(scope, is_linear)
+        order_accesses(scope, is_linear)
 
     _call(
         body,
-        [_held_in(x, own), ref, scratch, *_traced(entries)],
+        [_held_in(x, own), ref, scratch, *traced_ends(entries)],
         written=[ref, scratch],
         layout=own,
     )
@@ -234,7 +239,7 @@ def copy(
     `plgpu.wait_smem_to_gmem` waits for a store.
     """
     _require_refs("src", "dst", src=src, dst=dst, scratch=scratch)
-    _require_barrier(barrier)
+    require_barrier(barrier)
     cta_group = _cta_group_of(dst)
 
     def body(
@@ -244,20 +249,18 @@ def copy(
         scratch: Ref | None,
         barrier: Barrier | None,
     ) -> None:
-        _order(scope)
-        if is_tma(src, dst, via):
-            views = tma_views(src, dst, reduce)
-            embedding.copy(*views, via=via, reduce=reduce, barrier=_for_one_arrival(scope, barrier))
-            return
-        options = {
-            "scratch": scratch_of(scratch),
-            "barrier": _for_commit(barrier),
-            "cta_group": cta_group,
-        }
+        route = next(each for each in _COPY_ROUTES if each.takes(src, dst, via))
+        order_accesses(scope)
         embedding.copy(
-            view_of(src), view_of(dst), via=via, reduce=reduce, exclusive=exclusive, **options
+            *route.views(src, dst, reduce),
+            via=via,
+            reduce=reduce,
+            scratch=scratch_of(scratch),
+            barrier=route.barrier(scope, barrier),
+            cta_group=cta_group,
+            exclusive=exclusive,
         )
-        _order(scope, not isinstance(dst.source, tcgen05.TMEMRef))
+        order_accesses(scope, route.needs_ordering(dst))
 
     _call(body, [src, dst, scratch, barrier], written=[dst, scratch, barrier])
 
@@ -282,7 +285,7 @@ def mma(
     """
     refs = {"d": d, "a": a, "b": b, "metadata": metadata, "a_scale": a_scale, "b_scale": b_scale}
     _require_refs("d", "a", "b", **refs)
-    _require_barrier(barrier)
+    require_barrier(barrier)
     options.setdefault("cta_group", _cta_group_of(d))
     is_traced = isinstance(accumulate, jax.Array)
     if is_traced and (accumulate.shape or accumulate.dtype != bool):
@@ -293,10 +296,10 @@ def mma(
     def body(scope: Scope, flag: Any, barrier: Barrier | None, *lowered: Ref | None) -> None:
         by_role = zip(refs, lowered, strict=True)
         views = {role: _mma_view(role, ref) for role, ref in by_role if ref is not None}
-        _order(scope)
+        order_accesses(scope)
         if not is_traced:
             flag = accumulate
-        embedding.mma(**views, accumulate=flag, barrier=_for_commit(barrier), **options)
+        embedding.mma(**views, accumulate=flag, barrier=for_commit(barrier), **options)
 
     traced_flag = accumulate if is_traced else None
     _call(body, [traced_flag, barrier, *refs.values()], written=[d, barrier])
@@ -307,10 +310,10 @@ def commit(barrier: Any, *, cta_group: int = 1) -> None:
     """Arrives at `barrier` once the MMAs and `tcgen05.cp`s that the same threads called for have
     finished.
     """
-    _require_barrier(barrier, is_optional=False)
+    require_barrier(barrier, is_optional=False)
 
     def body(scope: Scope, barrier: Barrier) -> None:
-        embedding.commit(_for_commit(barrier), cta_group=cta_group)
+        embedding.commit(for_commit(barrier), cta_group=cta_group)
 
     _call(body, [barrier], written=[barrier])
 
@@ -398,108 +401,9 @@ def _require_refs(*needed: str, **refs: Any) -> None:
         raise BAD_ARGUMENT.error(message)
 
 
-def _require_barrier(barrier: Any, is_optional: bool = True) -> None:
-    if barrier is None and is_optional:
-        return
-    if not is_barrier(barrier):
-        raise BAD_ARGUMENT.error(f"barrier must be a ref to a plgpu.Barrier, not {barrier!r}")
-    if barrier.size != 1:
-        raise BAD_ARGUMENT.error(
-            f"barrier is an array of {barrier.size} barriers; choose one with .at[index]"
-        )
-
-
 def _require_warpgroup(scope: Scope, name: str) -> None:
     if scope.is_warp:
         raise BAD_ARGUMENT.error(
             f"an array is spread over a whole warpgroup, so call lap.{name} outside warp_map; "
             "one warp can call lap.copy, lap.mma and lap.commit"
         )
-
-
-def _order(scope: Scope, is_needed: bool = True) -> None:
-    """Pallas runs a warpgroup as one thread, so its own accesses to memory are ordered by barriers
-    too.
-    """
-    if is_needed and scope.auto_barriers and not scope.is_warp:
-        mgpu.warpgroup_barrier()
-
-
-def _for_commit(barrier: Barrier | None) -> Any:
-    if barrier is None:
-        return None
-    if not barrier.orders_tensor_core:
-        raise BAD_ARGUMENT.error(
-            "the tensor core arrives only at a plgpu.Barrier(orders_tensor_core=True)"
-        )
-    return barrier.ref
-
-
-def _for_one_arrival(scope: Scope, barrier: Barrier | None) -> Any:
-    """Unless it orders the tensor core, a barrier counts 128 for each of Pallas's arrivals. This
-    makes 127 of them.
-    """
-    if barrier is None:
-        return None
-    # A collective barrier wraps one of the dialect's or a plain one, and the dialect's a plain one.
-    plain = getattr(barrier.ref, "barrier", barrier.ref)
-    plain = getattr(plain, "barrier_ref", plain)
-    if not barrier.orders_tensor_core:
-        callers = utils.ThreadSubset.WARP if scope.is_warp else utils.ThreadSubset.WARPGROUP
-        with mgpu.single_thread(callers):
-            plain.arrive(WARPGROUP - 1, can_complete=False)
-    return plain
-
-
-def _entries_of(index: Any) -> tuple[Any, ...]:
-    if index is None:
-        return ()
-    if type(index) is not tuple:  # a `Moving` is a named tuple, yet one entry
-        index = (index,)
-    return tuple(_entry_of(entry) for entry in index)
-
-
-def _entry_of(entry: Any) -> Any:
-    if isinstance(entry, pl.Slice):
-        if entry.stride != 1:
-            raise BAD_ARGUMENT.error(f"a slice has stride 1, not {entry.stride}")
-        entry = Moving(entry.start, entry.size, None, None)
-    # A negative start stays a `Moving`, since a slice would count it from the end.
-    if isinstance(entry, Moving) and isinstance(entry.start, int) and entry.start >= 0:
-        return slice(entry.start, entry.start + entry.size)
-    return entry
-
-
-def _traced(entries: Sequence[Any]) -> Iterator[Any]:
-    """The starts and bounds that the kernel computes."""
-    ends = []
-    for entry in entries:
-        if isinstance(entry, slice):
-            ends += [entry.start, entry.stop]
-        elif isinstance(entry, Moving):
-            ends.append(entry.start)
-    for end in ends:
-        if not isinstance(end, jax.Array):
-            continue
-        if end.shape or not jax.numpy.issubdtype(end.dtype, jax.numpy.integer):
-            raise BAD_ARGUMENT.error(
-                f"a slice starts and stops at one integer, not {jax.typeof(end)}"
-            )
-        yield end.astype("int32")
-
-
-def _lowered(entries: Sequence[Any], scalars: Sequence[ir.Value]) -> tuple[Any, ...]:
-    """`entries`, with `scalars` in the places that `_traced` found."""
-    values = iter(scalars)
-
-    def end(value: Any) -> Any:
-        return next(values) if isinstance(value, jax.Array) else value
-
-    def lowered(entry: Any) -> Any:
-        if isinstance(entry, slice):
-            return slice(end(entry.start), end(entry.stop), entry.step)
-        if isinstance(entry, Moving):
-            return entry._replace(start=end(entry.start))
-        return entry
-
-    return tuple(map(lowered, entries))

@@ -18,8 +18,6 @@ from layoutalg.backend import BAD_ARGUMENT
 from layoutalg_mosaic._jax import Value, arith, ir, jax, mgpu, tcgen05, utils
 from layoutalg_mosaic._jax.pallas import Ref, pl
 from layoutalg_mosaic.analysis import constant_of
-from layoutalg_mosaic.binding import current_target
-from layoutalg_mosaic.clipping import Clipped, clipped, starting_inside
 from layoutalg_mosaic.conventions import operand_view
 from layoutalg_mosaic.guards import require_start
 from layoutalg_mosaic.memrefs import is_memref
@@ -47,7 +45,7 @@ class Described:
         return self.ref.source
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """`starts` and `sizes` have an entry for each axis of the allocation, dropped or not."""
 
     starts: list[Any]
@@ -59,7 +57,7 @@ class _Window(NamedTuple):
         return [axis for axis in range(len(self.sizes)) if axis not in self.order]
 
 
-def _window_of(ref: Ref) -> _Window:
+def window_of(ref: Ref) -> Window:
     starts: list[Any] = [0] * len(ref.shape)
     sizes, order = list(ref.shape), list(range(len(ref.shape)))
     for step in ref.steps:
@@ -76,7 +74,7 @@ def _window_of(ref: Ref) -> _Window:
                 )
             starts[axis] = _sum(starts[axis], scalar_of(entry.start, least=None))
             sizes[axis] = entry.size
-    return _Window(starts, sizes, order)
+    return Window(starts, sizes, order)
 
 
 def _sum(first: Any, second: Any) -> Any:
@@ -101,7 +99,7 @@ def is_global(ref: Ref | Described) -> bool:
     return is_memref(ref.source) and not utils.is_smem_ref(ref.source)
 
 
-def _require_inside(ref: Ref, window: _Window, axes: Iterable[int]) -> None:
+def _require_inside(ref: Ref, window: Window, axes: Iterable[int]) -> None:
     """For the axes that move the address, and so are no part of any plan."""
     for axis in axes:
         last = ref.shape[axis] - window.sizes[axis]
@@ -121,7 +119,7 @@ def _described_view(ref: Ref, tile: la.Tile) -> View:
         raise BAD_ARGUMENT.error(
             "a ref with transforms describes itself; allocate it with none to give it a tile"
         )
-    window = _window_of(ref)
+    window = window_of(ref)
     if window.order != sorted(window.order):
         raise BAD_ARGUMENT.error("a transposed ref cannot be given a tile; transpose the tile")
     _require_inside(ref, window, range(len(ref.shape)))
@@ -141,7 +139,7 @@ def view_of(ref: Ref | Described, *, dtype: Any = None, unit_axes: int = 0) -> V
     """`ref` as a view, with `unit_axes` more axes of extent 1 in front."""
     if isinstance(ref, Described):
         return _described_view(ref.ref, ref.tile)
-    window = _window_of(ref)
+    window = window_of(ref)
     _require_inside(ref, window, window.dropped)
     if isinstance(ref.source, tcgen05.TMEMRef):
         source, stored = _tmem_part(ref, window), {}
@@ -160,53 +158,13 @@ def view_of(ref: Ref | Described, *, dtype: Any = None, unit_axes: int = 0) -> V
     return View(part.tile.transpose(*order), source, part.starts)
 
 
-def tma_views(src: Ref | Described, dst: Ref | Described, reduce: str | None) -> tuple[View, View]:
-    """The two sides of a TMA copy. As in JAX's own, the global window may lie anywhere, and is
-    clipped.
-
-    Each axis that is clipped takes one of a map's five dimensions, and must meet the rules of an
-    edge. Where that cannot be, the plan is for the windows that start inside the array, and any
-    other traps.
-    """
-    if isinstance(src, Described) or isinstance(dst, Described):
-        return view_of(src), view_of(dst)
-    is_load = is_global(src)
-    outside, inside = (src, dst) if is_load else (dst, src)
-    window = _window_of(outside)
-    shared = view_of(inside, unit_axes=len(window.dropped))
-    axes = list(zip(window.starts, window.sizes, outside.shape, strict=True))
-
-    def sides(parts: list[Clipped]) -> tuple[View, View]:
-        mapped = _mapped_view(outside, window, parts)
-        return (mapped, shared) if is_load else (shared, mapped)
-
-    anywhere = [clipped(*axis, is_load) for axis in axes]
-    source, target = sides(anywhere)
-    if all(part.extent == extent for part, extent in zip(anywhere, outside.shape, strict=True)):
-        return source, target
-    copy = la.Copy(
-        source.named("src", "src_").tile, target.named("dst", "dst_").tile, reduce, "tma"
-    )
-    if la.check(copy, target=current_target()).ok:
-        return source, target
-    return sides([starting_inside(*axis) for axis in axes])
-
-
-def _mapped_view(ref: Ref, window: _Window, parts: list[Clipped]) -> View:
-    """The host maps all of a global ref, so dropped axes stay, in front."""
-    before, shape, index = zip(*parts, strict=True)
-    whole = view(ref.source, is_signed=utils.is_signed(ref.dtype))
-    part = whole.extended(shape, before=before)[index]
-    return View(part.tile.transpose(*window.dropped, *window.order), ref.source, part.starts)
-
-
 def scratch_of(ref: Ref | None) -> Value:
     """The bytes of a ref, whatever its tiling and swizzle."""
     if ref is None:
         return None
     if not is_memref(ref.source):
         return ref.source  # which is refused where scratch is checked
-    window, untiled = _window_of(ref), len(ref.shape) - ref.tiling_rank
+    window, untiled = window_of(ref), len(ref.shape) - ref.tiling_rank
     if window.sizes[untiled:] != list(ref.shape[untiled:]):
         raise BAD_ARGUMENT.error(
             "scratch may be tiled, but then only its untiled axes can be sliced"
@@ -219,7 +177,7 @@ def scratch_of(ref: Ref | None) -> Value:
     return utils.memref_slice(ref.source, tuple(slices[:untiled]))
 
 
-def _memref_part(ref: Ref, window: _Window) -> Any:
+def _memref_part(ref: Ref, window: Window) -> Any:
     """The allocation without the axes that `window` drops."""
     if not window.dropped:
         return ref.source
@@ -238,7 +196,7 @@ def _sliced(source: Any, index: tuple[Any, ...]) -> Any:
     return utils.memref_slice(source, index)
 
 
-def _tmem_part(ref: Ref, window: _Window) -> Any:
+def _tmem_part(ref: Ref, window: Window) -> Any:
     """Pallas lays the matrices of a batch side by side."""
     batch, matrix, whole = ref.shape[:-2], ref.shape[-2:], ref.source
     if window.dropped != list(range(len(batch))):
@@ -250,14 +208,3 @@ def _tmem_part(ref: Ref, window: _Window) -> Any:
         address = arith.addi(address, arith.muli(word_of(window.starts[axis]), constant(stride)))
         stride *= batch[axis]
     return tcgen05.TMEMRef(address, matrix, whole.dtype, whole.layout)
-
-
-def is_tma(src: Ref, dst: Ref, via: str | None) -> bool:
-    """Whether `via` is one of the spellings of TMA, between a global ref and one that is not in
-    TMEM.
-    """
-    tile = la.SmemTile((1,), "u8")  # any will do: a `Copy` is built only to spell `via` its own way
-    is_between = (
-        is_global(src) != is_global(dst) and is_memref(src.source) and is_memref(dst.source)
-    )
-    return is_between and la.Copy(tile, tile, via=via).via == "tma"

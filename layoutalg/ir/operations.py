@@ -21,6 +21,8 @@ from layoutalg.tiles.views import buffer_name
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 KINDS = ("f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4")
 OPERATIONS: dict[str, type[Operation]] = {}  # by the class's name, which is its "type" in JSON
+_ROUTES = ("registers", "tma")
+_ROUTE_OF_FLAG = {"multicast": "tma", "leader": "tma"}  # the options that only one route has
 
 
 def _one_of(
@@ -212,7 +214,7 @@ class Copy(Operation):
     reduce: str | None = attrs.field(
         default=None, **_one_of(REDUCTIONS, "reduction", {"sum": "add"})
     )
-    via: str | None = attrs.field(default=None, **_one_of(("registers", "tma"), "route"))
+    via: str | None = attrs.field(default=None, **_one_of(_ROUTES, "route"))
     multicast: bool = attrs.field(default=False, kw_only=True, **_flag("multicast"))
     leader: bool = attrs.field(default=False, kw_only=True, **_flag("leader"))
     rows: RowBounds | None = attrs.field(default=None, kw_only=True)
@@ -222,10 +224,9 @@ class Copy(Operation):
         super().__attrs_post_init__()
         if self.rows is not None:
             self._check_rows(self.rows)
-        if (self.multicast or self.leader) and self.via != "tma":
-            raise BAD_ARGUMENT.error(
-                f'{"multicast" if self.multicast else "leader"}=True needs via="tma"'
-            )
+        for flag_name, route in _ROUTE_OF_FLAG.items():
+            if getattr(self, flag_name) and self.via != route:
+                raise BAD_ARGUMENT.error(f'{flag_name}=True needs via="{route}"')
 
     def _check_rows(self, rows: RowBounds) -> None:
         if not isinstance(rows, RowBounds):

@@ -9,7 +9,7 @@ follow from the instructions' effects.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from layoutalg import ir
@@ -73,6 +73,13 @@ class Expansion(NamedTuple):
     tensor_maps: Sequence[ir.MapBinding] = ()
 
 
+class Boxes(NamedTuple):
+    """The operands that a route takes only as slices and transposes, and its name in messages."""
+
+    route: str
+    roles: Collection[str]
+
+
 class Lowering(ABC, Generic[OperationT, DecisionT]):
     """One route from an operation to instructions. It holds no state."""
 
@@ -87,6 +94,10 @@ class Lowering(ABC, Generic[OperationT, DecisionT]):
     def takes(self, op: OperationT, target: Target) -> bool:
         """Whether this is the route of `op`. Of an operation's lowerings, at most one says so."""
         return True
+
+    def boxes(self, op: OperationT) -> Boxes | None:
+        """None if the route takes any view, such as a reshape or a broadcast."""
+        return None
 
     @abstractmethod
     def check(self, op: OperationT, setting: Setting) -> Choice[DecisionT]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from layoutalg.diagnostics import Fix, LayoutError, Report
 from layoutalg.diagnostics.rules.tiles import VIEW_ROUTE
-from layoutalg.ir.operations import Copy, Mma, Operation, ReduceLoad
+from layoutalg.ir.operations import Copy, Operation
 from layoutalg.planning.lowerings.base import Choice, Expansion, Lowering, RegisterFile, Setting
-from layoutalg.planning.lowerings.tmem_copy.lowering import is_tmem_copy
 from layoutalg.tiles.tile import label
 
 
@@ -33,20 +33,12 @@ class _Refusal(Lowering[Operation, None]):
         raise LayoutError(Report(self.check(op, setting).problems))
 
 
-def refusal_of(op: Operation) -> _Refusal | None:
-    """None if the route of `op` can take its views."""
-    roles = [role for role, tile in op.tiles.items() if tile.steps]
-    if not roles:
-        return None
-    if isinstance(op, Mma):
-        return _Refusal("an MMA", roles)
-    if isinstance(op, ReduceLoad) and "src" in roles:
-        return _Refusal("tcgen05.ld.red", ["src"])
-    if isinstance(op, Copy) and op.via == "tma":
-        return _Refusal("TMA", roles)
-    if isinstance(op, Copy) and is_tmem_copy(op):
-        return _Refusal("tcgen05.cp", roles)
-    return None
+def taking_views(lowering: Lowering[Any, Any], op: Operation) -> Lowering[Any, Any]:
+    """`lowering`, or a refusal if `op` has a view that it cannot take."""
+    if (boxes := lowering.boxes(op)) is None:
+        return lowering
+    roles = [role for role, tile in op.tiles.items() if tile.steps and role in boxes.roles]
+    return _Refusal(boxes.route, roles) if roles else lowering
 
 
 def _through_registers(op: Operation) -> Iterator[Fix]:

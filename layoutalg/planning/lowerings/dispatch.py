@@ -13,14 +13,14 @@ from layoutalg.ir.operations import Operation
 from layoutalg.ir.reduction import Reduction
 from layoutalg.planning.lowerings import registers  # noqa: F401 - they register
 from layoutalg.planning.lowerings.base import LOWERINGS, Lowering
-from layoutalg.planning.lowerings.boxes_only import refusal_of
+from layoutalg.planning.lowerings.boxes_only import taking_views
 from layoutalg.planning.lowerings.mma import lowering as mma  # noqa: F401
 from layoutalg.planning.lowerings.tmem_copy import lowering as tmem_copy  # noqa: F401
 
 
 def lowering_of(op: Operation, target: Target) -> Lowering[Any, Any]:
     """The one that takes `op` on `target`."""
-    lowering = refusal_of(op) or _registered(op, target)
+    lowering = _registered(op, target)
     if lowering is None:
         # These two would slow the first answer, so they wait for an operation that no other takes.
         if isinstance(op, Reduction):
@@ -31,7 +31,7 @@ def lowering_of(op: Operation, target: Target) -> Lowering[Any, Any]:
         lowering = _registered(op, target)
     if lowering is None:
         raise BAD_ARGUMENT.error(f"no lowering takes this {type(op).__name__} on {target}")
-    return lowering
+    return taking_views(lowering, op)
 
 
 def _registered(op: Operation, target: Target) -> Lowering[Any, Any] | None:

@@ -23,6 +23,7 @@ from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy, Operation, ReduceLoad
 from layoutalg.planning import copy_rules, dynamic, linear, movement, points, tmem_alignment
 from layoutalg.planning.lowerings.base import (
+    Boxes,
     Choice,
     Expansion,
     Lowering,
@@ -168,6 +169,9 @@ def _may_stage(setting: Setting) -> bool:
 @lowers(ReduceLoad)
 class ReduceLoadLowering(_ThroughRegisters[ReduceLoad]):
     """`tcgen05.ld.red`, and the exchanges that take its results to the fragments' layouts."""
+
+    def boxes(self, op: ReduceLoad) -> Boxes:
+        return Boxes("tcgen05.ld.red", ["src"])
 
     def route_problems(self, op: ReduceLoad, setting: Setting, paired: bool) -> Iterator[Problem]:
         target, scratch = setting.target, setting.scratch

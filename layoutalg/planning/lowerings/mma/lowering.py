@@ -12,7 +12,7 @@ from layoutalg.hardware.memory import TMEM_LANE_STRIDE as LANE_STRIDE, WORD_BITS
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Mma
 from layoutalg.planning import kernel_rules
-from layoutalg.planning.lowerings.base import Choice, Setting, lowers
+from layoutalg.planning.lowerings.base import Boxes, Choice, Setting, lowers
 from layoutalg.planning.lowerings.descriptors import Covered, DescriptorLowering
 from layoutalg.planning.lowerings.matrices import descriptors_of
 from layoutalg.planning.lowerings.mma.cover import MmaCover, cover_mma
@@ -21,6 +21,9 @@ from layoutalg.planning.lowerings.mma.cover import MmaCover, cover_mma
 @lowers(Mma)
 class MmaLowering(DescriptorLowering[Mma, MmaCover]):
     SAME_LANE = True
+
+    def boxes(self, op: Mma) -> Boxes:
+        return Boxes("an MMA", op.tiles)
 
     def check(self, op: Mma, setting: Setting) -> Choice[Covered[MmaCover]]:
         problems, decision = super().check(op, setting)

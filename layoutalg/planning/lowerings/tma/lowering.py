@@ -30,6 +30,7 @@ from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy
 from layoutalg.planning import copy_rules, movement
 from layoutalg.planning.lowerings.base import (
+    Boxes,
     Choice,
     Expansion,
     Lowering,
@@ -70,6 +71,9 @@ def _callers_barrier() -> ir.Address:
 class TmaLowering(Lowering[Copy, Cover]):
     def takes(self, op: Copy, target: Target) -> bool:
         return op.via == "tma"
+
+    def boxes(self, op: Copy) -> Boxes:
+        return Boxes("TMA", op.ROLES)
 
     def alignment(self, op: Copy, tile: GmemTile | SmemTile) -> int:
         if isinstance(tile, GmemTile):

@@ -13,7 +13,7 @@ from layoutalg.hardware.targets import Target
 from layoutalg.ir.naming import name_of
 from layoutalg.ir.operations import Copy
 from layoutalg.planning import copy_rules
-from layoutalg.planning.lowerings.base import Choice, Setting, lowers
+from layoutalg.planning.lowerings.base import Boxes, Choice, Setting, lowers
 from layoutalg.planning.lowerings.descriptors import Covered, DescriptorLowering
 from layoutalg.planning.lowerings.matrices import descriptors_of
 from layoutalg.planning.lowerings.tmem_copy.cover import Part, cover_copy
@@ -33,6 +33,9 @@ class TmemCopyLowering(DescriptorLowering[Copy, list[Part]]):
 
     def takes(self, op: Copy, target: Target) -> bool:
         return is_tmem_copy(op)
+
+    def boxes(self, op: Copy) -> Boxes:
+        return Boxes("tcgen05.cp", op.ROLES)
 
     def check(self, op: Copy, setting: Setting) -> Choice[Covered[list[Part]]]:
         unpaired = list(copy_rules.pairing_problems(op))
