@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from layoutalg import Report, ir
+from layoutalg.backend import Pointer, inline_ptx
 from layoutalg_cuda.body import WIDE, Body, literal
 from layoutalg_cuda.callers import LANES, Callers
 from layoutalg_cuda.host import host_text
@@ -161,15 +162,23 @@ class _Function:
         self.prologue.append(f"const unsigned {value} = *{pointer};")
         return value
 
+    def _is_only_mapped(self, buffer: ir.Buffer) -> bool:
+        if all(binding.buffer != buffer.name for binding in self.program.tensor_maps):
+            return False
+        buffers = {each.name: each for each in self.program.buffers}
+        return not any(
+            isinstance(operand, Pointer) and operand.buffer == buffer.name
+            for instruction in self.program.instructions
+            for operand in inline_ptx(instruction, buffers, threads=self.program.threads).operands
+        )
+
     def _buffer(self, buffer: ir.Buffer) -> str | None:
         """The buffer's address as an integer. A Kernel finds its TMEM only as it runs."""
         suffix, standalone = _SUFFIXES[buffer.space], self.program.standalone
         if buffer.space == "tmem":
             note = f"the TMEM address of lane 0 of {buffer.size} columns, aligned to {buffer.alignment}"
             return None if standalone else self._parameter("unsigned", buffer.name, suffix, note)
-        if not standalone and any(
-            binding.buffer == buffer.name for binding in self.program.tensor_maps
-        ):
+        if not standalone and self._is_only_mapped(buffer):
             return None  # its address is in the map
         if buffer.space == "shared" and standalone:
             kind, value = "unsigned", f"shared + {literal(buffer.offset)}"

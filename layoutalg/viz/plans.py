@@ -12,10 +12,10 @@ from layoutalg.planning.allocation import Allocation, Placement
 from layoutalg.planning.analysis import BankReport
 from layoutalg.solving import Solution
 from layoutalg.viz.banks import banks_picture
-from layoutalg.viz.tma_boxes import box_panels
 from layoutalg.viz.model import Picture
 from layoutalg.viz.panels import BLUE, Bar, Bars, Grid, colour
 from layoutalg.viz.solutions import solution_picture
+from layoutalg.viz.tma_boxes import box_panels
 
 _MOST_COPIES = 4  # whose boxes are drawn
 

@@ -1,6 +1,7 @@
 """A stored plan with one random edit is refused with a LayoutError, or still gives NumPy's answer."""
 
 import itertools
+import json
 import random
 import signal
 from collections import Counter
@@ -93,10 +94,11 @@ def numpy_answer(plan, before, starts):
             seen["rows"][...] = extreme.reduce(
                 np.abs(seen["src"]) if op.absolute else seen["src"], axis=1
             )
-        else:
-            seen["dst"][...] = (
-                REDUCTIONS[op.reduce](seen["dst"], seen["src"]) if op.reduce else seen["src"].copy()
-            )
+        else:  # an edit can move a window of TMA's past its tile, where it is clipped
+            lacking = np.subtract(op.src.shape, seen["src"].shape)
+            source = np.pad(seen["src"], [(0, count) for count in lacking])
+            source = source[tuple(map(slice, seen["dst"].shape))]
+            seen["dst"][...] = REDUCTIONS[op.reduce](seen["dst"], source) if op.reduce else source
     return arrays
 
 
@@ -200,6 +202,15 @@ def test_an_edited_plan_is_refused_or_still_right(name):
     print(f"{name}: {dict(outcomes)}")
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
+
+
+@pytest.mark.parametrize("name", ["two starts", "TMA multicast of bytes"])
+def test_a_map_that_nothing_uses_leaves_its_buffer_a_pointer(name):
+    document = json.loads(plan_of(name).to_json())
+    unused = {"dtype": "u8", "dims": [16], "strides": [], "box": [16]}
+    document["tensor_maps"] = [{"buffer": "src", "map": unused}]
+    plan = la.Plan.from_json(json.dumps(document))
+    assert "const void* src_gmem" in la.get_backend("cuda").source(plan)
 
 
 def test_an_edited_plan_with_far_addresses_is_refused_or_still_right():

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -115,10 +115,21 @@ class Extent(NamedTuple):
                 machine.site, self.memory, kind, np.array([thread]), self.blocks, self.grain, agent
             )
 
-    def read(self, machine: Machine, thread: int, fill: int = 0) -> Bits:
-        """The dense box, as flat bytes. The 16 bits of `fill` are repeated over what lies outside."""
+    def read(
+        self,
+        machine: Machine,
+        thread: int,
+        fill: int = 0,
+        convert: Callable[[Array], Array] | None = None,
+    ) -> Bits:
+        """The dense box, as flat bytes. The 16 bits of `fill` are repeated over what lies outside.
+
+        `convert` changes only the bytes that lie inside.
+        """
         threads = np.full(self.starts.shape[-1], thread)
         pieces = self.memory.get(machine, threads, self.starts, self.unit)
+        if convert:
+            pieces = pieces._replace(values=convert(pieces.values))
         clusters = pieces.values.shape[:-2]
         if self.inside is None:
             return pieces.moved(lambda array: array.reshape(*clusters, -1))

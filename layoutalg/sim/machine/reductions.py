@@ -106,16 +106,25 @@ def flushed(values: Array) -> Array:
     )
 
 
+def _with_one_nan(values: Array) -> Array:
+    """A float of 32 bits or fewer loses a NaN's sign and payload."""
+    if values.dtype.kind in "iu" or values.itemsize == 8:
+        return values
+    nan = np.array((1 << 8 * values.itemsize - 1) - 1, f"u{values.itemsize}").view(values.dtype)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isnan(values), nan, values)
+
+
 def combine(operation: str, old: Array, new: Array, flush: bool = False) -> Array:
     if operation in ("min", "max"):
-        return extremum(operation, old, new)
+        return _with_one_nan(extremum(operation, old, new))
     if operation == "inc":
         return np.where(old >= new, 0, old + 1)
     if operation == "dec":
         return np.where((old == 0) | (old > new), new, old - 1)
     with np.errstate(all="ignore"):
         total: Array = flushed(flushed(old) + flushed(new)) if flush else old + new
-    return total
+    return _with_one_nan(total)
 
 
 def _rounds(starts: Array) -> Iterator[Array]:

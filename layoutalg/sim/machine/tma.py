@@ -25,6 +25,7 @@ from layoutalg.sim.machine.state import Machine
 from layoutalg.sim.machine.tensor_maps import UNIT, Descriptor, first_fault
 from layoutalg.sim.machine.values import Array, Bits, origins_of, tracked
 
+_TF32_NAN = np.uint32(0x7FFFE000)
 _NAN_FILL = 0x7FF7  # repeated, it is a NaN of every float type
 _TO_GLOBAL = {
     "add": ("u32", "s32", "u64", "f32", "f64", "f16", "bf16"),
@@ -127,14 +128,9 @@ def load_tensor(
         machine.forms.add(f"cp.async.bulk.tensor {'NaN' if map_.nan_fill else 'zero'} fill")
 
     def read() -> Bits:
-        dense = source.read(machine, thread, _NAN_FILL * map_.nan_fill)
-        if map_.element.padded:
-            return _padded(machine, dense, map_.element.bits)
-        return (
-            dense._replace(values=_to_tf32(dense.values))
-            if map_.element.name.startswith("tf32")
-            else dense
-        )
+        convert = _to_tf32 if map_.element.name.startswith("tf32") else None
+        dense = source.read(machine, thread, _NAN_FILL * map_.nan_fill, convert)
+        return _padded(machine, dense, map_.element.bits) if map_.element.padded else dense
 
     if arrangements := cluster.shared.arrangements:
         arrangements.declared[machine.site] = of_box(map_)
@@ -422,7 +418,7 @@ def _packed_sixes(dense: Array) -> Array:
 
 
 def _to_tf32(dense: Array) -> Array:
-    """Rounds float32 to 10 bits of mantissa, with ties to even. An infinity or a NaN stays as it is."""
+    """Rounds float32 to 10 bits of mantissa, with ties to even. There is only one NaN."""
     words = dense.view(np.uint32)
     rounded = (words + 0xFFF + (words >> 13 & 1)) & 0xFFFFE000
-    return np.where(np.isfinite(words.view(np.float32)), rounded, words).view(np.uint8)
+    return np.where(np.isnan(words.view(np.float32)), _TF32_NAN, rounded).view(np.uint8)

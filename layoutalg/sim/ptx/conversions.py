@@ -28,6 +28,7 @@ _NARROW_PAIRS = {
 }
 _TYPES = (*_INTEGERS, *FLOATS, "tf32", *_NARROW_PAIRS)
 _INTEGRAL_MODES = tuple(f"{mode}i" for mode in MODES)  # these round to a whole number
+_TF32_BITS, _TF32_ULP = np.uint32(0xFFFFE000), np.uint32(0x2000)
 Convert = Callable[[Bits], Bits]
 
 
@@ -67,6 +68,8 @@ def _to_float(op: Decoder, target: str, source: str) -> Convert:
     )
     if target == "f64" and mode != "rn" and source in ("s64", "u64"):
         raise op.unsupported(f"rounding .{mode} to .f64")
+    # The manual has no such exception, but an H100 rounds a subnormal up to the least f16.
+    flushes_source = flush and source == "f32" and target != "f16"
 
     def convert(a: Bits) -> Bits:
         if source in _INTEGERS:  # float64 holds each half of a 64-bit integer exactly
@@ -74,7 +77,7 @@ def _to_float(op: Decoder, target: str, source: str) -> Convert:
             high, low = (values >> 32).astype(float) * 2**32, (values & 0xFFFFFFFF).astype(float)
             numbers = high + low if target == "f64" else sum_to_odd(high, low)
         else:
-            numbers = numbers_of(a.values, source, flush and source == "f32")
+            numbers = numbers_of(a.values, source, flushes_source)
         numbers = clamped(TO_INTEGER[whole](numbers) if whole else numbers, clamp)
         if target == "ue8m0":  # which has no sign and no zero
             numbers = np.maximum(np.abs(numbers), 2.0**-127)
@@ -87,6 +90,18 @@ def _to_float(op: Decoder, target: str, source: str) -> Convert:
             return convert(a)
         return computed(singles.astype(numpy_dtype(DTYPES[target])).view(np.uint16), a)
 
+    def to_tf32(a: Bits) -> Bits:
+        """A NaN is only cut short. Under `rna` it keeps its other bits, and so may become a number."""
+        rounded, is_nan = convert(a), np.isnan(a.values.view(np.float32))
+        cut = (a.values if mode == "rna" else rounded.values) & _TF32_BITS
+        if mode == "rna" and finite:
+            cut -= _TF32_ULP
+        return rounded._replace(values=np.where(is_nan, cut, rounded.values))
+
+    if target == "tf32":
+        return to_tf32
+    if (source, target) == ("bf16", "f32") and not (flush or clamp):  # a shift, even of a NaN
+        return lambda a: computed(a.values.astype(np.uint32) << 16, a)
     is_plain = mode == "rn" and not (whole or flush or finite or clamp)
     return to_half if is_plain and source == "f32" and target in ("f16", "bf16") else convert
 

@@ -34,6 +34,7 @@ _APPROXIMATED: dict[str, Callable[..., Array]] = {
 }
 
 
+_LEAST_NORMAL = np.finfo(np.float32).tiny
 # NumPy rounds these correctly in float32.
 _NATIVE: dict[str, Callable[..., Array]] = {
     "add": np.add,
@@ -51,12 +52,14 @@ def clamped(numbers: Array, how: str) -> Array:
 
 
 def _quickly(function: Callable[..., Array], operands: Sequence[Bits], flush: bool) -> Array | None:
-    """The bits of a function of float32, unless there is a NaN among them."""
+    """The bits of a function of float32, unless one is a NaN, or may have been rounded up from a flushed one."""
     numbers = [each.values.view(np.float32) for each in operands]
     if flush:
         numbers = [flushed(each, "f32") for each in numbers]
     result = function(*numbers).astype(np.float32, copy=False)
     if math.isnan(np.vdot(result, result)):  # the quickest pass; squares never cancel
+        return None
+    if flush and np.count_nonzero(np.abs(result) == _LEAST_NORMAL):
         return None
     return (flushed(result, "f32") if flush else result).view(np.uint32)
 
@@ -149,9 +152,15 @@ def _mixed(op: Decoder, dtypes: list[str], function: Callable[..., Array], mode:
     return op.computing("f32", dtypes, compute)
 
 
+def _quick_quotient(a: Array, b: Array) -> Array:
+    """`div.approx` multiplies by a reciprocal, which is zero where it would be subnormal."""
+    return np.where(np.abs(b) > 2.0**126, a * np.copysign(0.0, b), a / b)
+
+
 def _approximated(op: Decoder) -> Step:
     dtype = op.need(*FLOATS)
-    op.maybe("approx", "full")
+    if (op.maybe("approx", "full"), op.name) == ("approx", "div"):
+        return _elementwise(op, dtype, 2, _quick_quotient)
     function, count = _APPROXIMATED[op.name], 2 if op.name == "div" else 1
     quick = _NATIVE.get(op.name, lambda x: function(x.astype(np.float64)))
     return _elementwise(op, dtype, count, function, _mode(op, dtype), quick)

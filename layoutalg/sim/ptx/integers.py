@@ -46,7 +46,11 @@ def _elementwise(op: Decoder, dtype: str, count: int, function: Callable[..., Ar
 
 
 def _with_carry(op: Decoder, dtype: str, first: Callable[..., Bits], count: int) -> Step:
-    """Extended precision: `first` of all operands but the last, plus or minus the last and any carry."""
+    """Extended precision: `first` of all operands but the last, plus or minus the last and any carry.
+
+    A device subtracts by adding the complement, so its flag is clear for a borrow. That shows only
+    where sums and differences share a chain.
+    """
     carries_out, carries_in, subtracts = (
         op.maybe("cc"),
         op.name.endswith("c"),
@@ -57,15 +61,15 @@ def _with_carry(op: Decoder, dtype: str, first: Callable[..., Bits], count: int)
 
     def total(*operands: Bits, carrying: bool) -> Bits:
         *others, last, carry = operands
-        start, term = first(*others), last.values.astype(object) + carry.values.astype(int)
-        exact = start.values.astype(object) + (-term if subtracts else term)
+        start, term = first(*others), ~last.values if subtracts else last.values
+        exact = start.values.astype(object) + term.astype(object) + carry.values.astype(int)
         if carrying:
             return computed((exact >> width(dtype)).astype(bool), start, last, carry)
         return computed((exact % (1 << width(dtype))).astype(last.values.dtype), start, last, carry)
 
     def step(run: Run) -> None:
         values = [read(run) for read in readers]
-        values.append(run.read(_CARRY) if carries_in else Bits(np.zeros(len(run.active), bool)))
+        values.append(run.read(_CARRY) if carries_in else Bits(np.full(len(run.active), subtracts)))
         write(run, by_thread(functools.partial(total, carrying=False), *values))
         if carries_out:
             run.write(_CARRY, by_thread(functools.partial(total, carrying=True), *values))

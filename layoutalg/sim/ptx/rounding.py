@@ -62,11 +62,25 @@ def raw_of(
         rounded = None if finite else _cast(numbers, dtype, mode)
         if rounded is None:
             rounded = _in_ulps(numbers, dtype, mode, finite)
-        narrow = (flushed(rounded, dtype) if flush else rounded).astype(numpy_dtype(spec))
+        if flush:
+            rounded = rounded * ~_underflows(numbers, dtype, mode)
+        narrow = rounded.astype(numpy_dtype(spec))
     raw = narrow.view(f"u{narrow.itemsize}")
     magnitude_bits = spec.bits if dtype == "ue8m0" else spec.bits - 1
     raw[np.isnan(numbers)] = (1 << magnitude_bits) - 1
     return raw
+
+
+def _underflows(numbers: Array, dtype: str, mode: str) -> Array:
+    """Whether each would be under the least normal number, if it were rounded to all of the type's bits.
+
+    So one that reaches that number only by a subnormal's coarser rounding is flushed too.
+    """
+    least = float(_limits(dtype).tiny)
+    is_under: Array = np.abs(numbers) < least
+    if is_under.any():  # at twice the size, those that are in doubt are normal
+        is_under &= np.abs(_in_ulps(2 * numbers, dtype, mode, finite=False)) < 2 * least
+    return is_under
 
 
 def _cast(numbers: Array, dtype: str, mode: str) -> Array | None:

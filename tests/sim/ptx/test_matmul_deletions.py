@@ -154,7 +154,7 @@ UNREPORTED = {
 
 
 @pytest.mark.skipif(not LONG, reason="it runs the kernel about 100 times")
-@pytest.mark.parametrize(("ctas", "total"), [(1, 58), (2, 84)])
+@pytest.mark.parametrize(("ctas", "total"), [(1, 58), (2, 85)])
 def test_every_deletion_is_reported_or_known_to_be_redundant(ctas, total):
     verdicts = Counter((verdict(ctas, each), each.opcode) for each in deletions(recorded(ctas)[0]))
     unreported = Counter({key: count for key, count in verdicts.items() if key[0] != "reported"})
