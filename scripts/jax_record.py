@@ -53,6 +53,12 @@ CAUSES = (
         "The test wants the very bits of XLA's product. The CPU and the simulator round their sums differently.",
     ),
     Cause(
+        OURS,
+        "failed AssertionError: np.int64",
+        "dynamic_work_scheduling",
+        "The test expects `try_cancel` never to fail while blocks wait. On a long queue, ours fails after 8 tiles.",
+    ),
+    Cause(
         VERSIONS,
         "failed (TypeError: .*unexpected keyword argument|AttributeError: module 'jax|.*captures non-scalar array)",
         ANY,
@@ -143,6 +149,12 @@ CAUSES = (
         get_swap_with_(swizzle_transform|transforms) pointwise_kernel_with_tma tma_small_tile_store tma_with_1d_tiling
         warp_specialized_(smem_slice|tmem_slice|transpose) wgmma_kernel_with_tma""",
         "TMA or `tcgen05.cp` reads what ordinary stores wrote, with no `commit_smem` between.",
+    ),
+    Cause(
+        JAX,
+        "missing-proxy-fence .*after the read",
+        "carry_accumulate",
+        "A pipeline refills a buffer that threads have read, with no proxy fence between.",
     ),
     Cause(
         JAX,

@@ -105,7 +105,6 @@ class _Reducer:
         self.job, self.operator, self.reduced, self.wanted = job, operator, reduced, wanted
         self.has_redux = has_redux(*operator, job.target)
         self.spare = [at for at, bit in enumerate(wanted.threads) if not bit]
-        self.wanted_slots = mask_of(wanted.slots)
 
     def run(self, held: Spread) -> Step | None:
         """From values whose slots are folded."""

@@ -93,7 +93,7 @@ def _example(shape: tuple[int, ...], atoms: Ints, among: Bools) -> str:
 
 
 def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints) -> Ints:
-    """Tries scratch layouts until one has no bank conflict, and keeps the cheapest."""
+    """Tries scratch layouts until one has no bank conflict and reads no table, and keeps the cheapest."""
     if _SMALL_PART * atoms.size <= prod(shape):
         shape, held, atoms = _cropped(shape, held, atoms)
     writer = Held(first_holders(only(held.atoms, atoms)), held.where)
@@ -109,7 +109,7 @@ def through_scratch(code: Code, shape: tuple[int, ...], held: Held, atoms: Ints)
         routes = [("", partial(move, writer=one)) for one in writers]
         trial = code.trial()
         attempts.append((trial, trial.cheapest(routes, arranging_cost)))
-        if not trial.bank_conflicts or spills:
+        if spills or not (trial.bank_conflicts or trial.spent.lookups):
             break
     # A table is the last resort: it needs global memory, which a caller may not expect.
     by_formula = [attempt for attempt in attempts if not attempt[0].spent.lookups]

@@ -43,13 +43,15 @@ def coalesced(
 
     bound = code.cost_of(straight)
     trial = code.trial(bound)
+    reason = f"with {code.scratch_budget} bytes of scratch, that would cost more"
     with suppress(OverBudget):
         staged_result = staged(trial)
-        if (price := code.cost_of(trial)) < bound:
+        if trial.spent.lookups and not straight.spent.lookups:  # a table is the last resort
+            reason = f"with {code.scratch_budget} bytes of scratch, that would read a table"
+        elif (price := code.cost_of(trial)) < bound:
             instead = f"direct accesses would cost {round(bound)}"
             trial.notes.insert(0, f"staged, at a cost of {round(price)}; {instead}")
             return code.adopt(trial, staged_result)
-    reason = f"with {code.scratch_budget} bytes of scratch, that would cost more"
     straight.notes.append(f"not staged: {reason}")
     return code.adopt(straight, result)
 

@@ -137,7 +137,9 @@ class Grid:
         self.total = clusters * devices
         self._room = min(max(core_count // geometry.ctas, 1), clusters)
         cancels = any(each.opcode.startswith("clusterlaunchcontrol.try") for each in statements)
-        most = _MOST_CANCELLED if clusters - self._room > _SHORT_QUEUE else clusters
+        # Blocks that poll run one at a time anyway, and may be waiting for one to take all the work.
+        is_limited = clusters - self._room > _SHORT_QUEUE and not any(self._polls)
+        most = _MOST_CANCELLED if is_limited else clusters
         self._queues = [Queue(clusters, self._room, most * cancels) for _ in range(devices)]
         self._resident: Counter[int] = Counter()  # by device
         self._endings = Endings()

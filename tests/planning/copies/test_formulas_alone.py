@@ -95,6 +95,11 @@ def test_no_copy_reads_a_table(make, seed):
     assert not reads_table(la.plan(make(seed), scratch_bytes=scratch))
 
 
+@pytest.mark.parametrize("op", [random_copy(332), random_fragment_copy(68)])
+def test_nor_does_one_whose_rounds_cut_its_rows(op):
+    assert not reads_table(la.plan(op, scratch_bytes=4000))
+
+
 @pytest.mark.compiler
 @pytest.mark.parametrize("backend", ["mosaic", "cuda"])
 def test_the_formulas_compile_and_give_numpys_answer(backend):

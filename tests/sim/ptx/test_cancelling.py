@@ -37,6 +37,18 @@ def test_only_clusters_beyond_the_resident_ones_are_cancelled(schedule):
     assert steal(core_count=12, schedule=schedule) == [[1, 2, 3, 4, 5, 6]] * 2
 
 
+def test_blocks_may_wait_for_one_to_take_a_long_queue():
+    """Block 0 sets a flag once it has cancelled all the others. The second resident block waits for that."""
+    start, _, loop = STEAL.partition("again:")
+    loop = loop.replace("red.global.add.u32 [w0], r8;", "st.global.b32 [w0+4], r8;")
+    body = f"""{start} setp.eq.u32 p3, r0, 0; @p3 bra again;
+      poll: ld.acquire.gpu.global.b32 r2, [g0]; setp.eq.u32 p3, r2, 0; @p3 bra poll; ret;
+      again: {loop} mov.u32 r2, %nctaid.x; mad.wide.u32 w0, r2, 4, g0; ld.global.b32 r2, [w0];
+      st.release.gpu.global.b32 [g0], r2;"""
+    [cells] = la.sim.run_ptx(kernel(body), [np.zeros(41, np.int32)], 1, grid=40, core_count=2)
+    assert cells.tolist() == [1, 1, 0, *[1] * 38]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
