@@ -164,7 +164,7 @@ CAUSES = (
     ),
     Cause(
         JAX,
-        "missing-proxy-fence .*shared memory",
+        "missing-proxy-fence .*asynchronous read",
         "copy_tma multimem_store_tma remote_dma_dynamic_other_device_id",
         "TMA sends to a peer what ordinary stores wrote, with no `commit_smem` between.",
     ),

@@ -107,6 +107,20 @@ def test_our_stores_go_to_a_multicast_ref(semantics, devices):
         assert_array_equal(found, np.broadcast_to(wanted, found.shape))
 
 
+def test_jaxs_own_store_of_a_tiled_array_to_all_devices():
+    def body(_, out, semaphore):
+        @pl.when(jax.lax.axis_index("x") == 0)
+        def _():
+            rows = plgpu.broadcasted_iota(np.int32, out.shape, 0, layout=plgpu.Layout.WGMMA)
+            plgpu.multimem_store(rows, out, "x")
+
+        exchange(semaphore)
+
+    with lam.simulated():
+        found = sharded(kernel_of(body, out_type=np.zeros((64, 8), np.int32)))(ROWS)
+    assert np.asarray(found)[:, 0].tolist() == 2 * list(range(64))
+
+
 @pytest.mark.parametrize("devices", [2, 4, 8])
 def test_jaxs_all_gather_and_reduce_scatter(devices):
     x = integers(devices * 32, 128)

@@ -36,7 +36,7 @@ def _store_tiled(array: Any, ref: Any, swizzle: int | None, *rest: Any, **option
 
 def _note(ref: Any, swizzle: int | None, tiling_rank: int | None) -> str | None:
     """None unless `ref` is shared memory in tiles of two dimensions."""
-    if not isinstance(getattr(ref, "type", None), ir.MemRefType) or not utils.is_smem_ref(ref):
+    if not isinstance(ref, ir.Value) or not utils.is_smem_ref(ref):  # a multimem ref is no value
         return None
     shape, (strides, _) = ref.type.shape, ref.type.get_strides_and_offset()
     if (tiling_rank or len(shape) // 2) != 2 or len(shape) < 4 or min(*strides, *shape) < 1:
