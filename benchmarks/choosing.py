@@ -50,7 +50,7 @@ class Figures(NamedTuple):
     spills: int
 
 
-def compiled(source: str, graph: la.Graph) -> Any:
+def compiled(source: str, graph: la.Graph, capability: int = 100) -> Any:
     with tempfile.NamedTemporaryFile("w", suffix=".py", dir=_FOLDER.name, delete=False) as file:
         file.write(source)  # Triton reads a kernel's source from its file
     kernel = runpy.run_path(file.name)["kernel"]
@@ -60,7 +60,7 @@ def compiled(source: str, graph: la.Graph) -> Any:
     front_end = GluonASTSource if kernel.is_gluon() else ASTSource
     return triton.compile(
         front_end(kernel, signature, {}, aligned),
-        target=GPUTarget("cuda", 100, 32),
+        target=GPUTarget("cuda", capability, 32),
         options={"num_warps": graph.warps},
     )
 

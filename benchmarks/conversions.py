@@ -118,20 +118,24 @@ def _gluon_kernel(
     )
 
 
-def gluon_compile(case: Case) -> Any:
+def gluon_compile(case: Case, capability: int = 100) -> Any:
     def linear(name: str) -> Any:
         bases = dict(la.to_triton(LAYOUTS[name].bind(SHAPE)).bases)
         return gl.DistributedLinearLayout(
             bases["register"], bases["lane"], bases["warp"], [], list(SHAPE)
         )
 
-    return _gluon_conversion(
-        linear(case.source), linear(case.destination), SHAPE, case.bits, warps=4
-    )
+    layouts = linear(case.source), linear(case.destination)
+    return _gluon_conversion(*layouts, SHAPE, case.bits, 4, capability)
 
 
 def _gluon_conversion(
-    source: Any, destination: Any, shape: tuple[int, ...], bits: int, warps: int
+    source: Any,
+    destination: Any,
+    shape: tuple[int, ...],
+    bits: int,
+    warps: int,
+    capability: int = 100,
 ) -> Any:
     dtype = {8: gl.uint8, 16: gl.uint16, 32: gl.uint32}[bits]
     constants = {
@@ -143,7 +147,9 @@ def _gluon_conversion(
         "use": _USE,
     }
     kernel = GluonASTSource(_gluon_kernel, dict.fromkeys(constants, "constexpr"), constants)
-    return triton.compile(kernel, target=GPUTarget("cuda", 100, 32), options={"num_warps": warps})
+    return triton.compile(
+        kernel, target=GPUTarget("cuda", capability, 32), options={"num_warps": warps}
+    )
 
 
 def gluon_quality(case: Case) -> Quality:
@@ -151,7 +157,7 @@ def gluon_quality(case: Case) -> Quality:
     return quality(compiled.asm["ptx"], compiled.metadata.shared)
 
 
-def _mosaic_ptx(case: Case, convert: Any, scratch: int) -> str:
+def _mosaic_ptx(case: Case, convert: Any, scratch: int, target: str = "sm_100a") -> str:
     def body(context: Any, unused: Any, shared: Any) -> None:
         word = ir.IntegerType.get_signless(32)
         words = [
@@ -164,15 +170,18 @@ def _mosaic_ptx(case: Case, convert: Any, scratch: int) -> str:
             llvm.inline_asm(word, [value], _USE, "=r,r", has_side_effects=True)
 
     shared = jax.ShapeDtypeStruct((scratch,), "uint8") if scratch else ()
-    return lam.compile_ptx(body, (), jax.ShapeDtypeStruct((1,), "int32"), shared)
+    return lam.compile_ptx(body, (), jax.ShapeDtypeStruct((1,), "int32"), shared, target=target)
+
+
+def our_ptx(case: Case, scratch: int, target: str = "sm_100a") -> str:
+    def convert(x: Any, layout: Any, shared: Any) -> Any:
+        return lam.to_layout(x, layout, shared if scratch else None)
+
+    return _mosaic_ptx(case, convert, scratch, target)
 
 
 def our_quality(case: Case, scratch: int) -> Quality:
-    ptx = _mosaic_ptx(
-        case,
-        lambda x, layout, shared: lam.to_layout(x, layout, shared if scratch else None),
-        scratch,
-    )
+    ptx = our_ptx(case, scratch)
     return _net(quality(ptx, la.plan(case.copy(), scratch_bytes=scratch).scratch_bytes), case)
 
 

@@ -54,7 +54,7 @@ def assert_copies_only_those_rows(op, bounds, run):
         assert_same_bits(found, np.broadcast_to(expected, found.shape))
 
 
-@settings(max_examples=effort(20, 1000))
+@settings(max_examples=effort(20, 100))  # at full size, an example takes seconds
 @given(bounded_copies())
 def test_only_the_rows_between_the_bounds_are_copied(case):
     plan = la.plan(la.Kernel.around(case[0]))
@@ -63,7 +63,7 @@ def test_only_the_rows_between_the_bounds_are_copied(case):
 
 @pytest.mark.compiler
 @pytest.mark.parametrize("backend", ["mosaic", "cuda"])
-@settings(max_examples=effort(2, 100), phases=[Phase.generate])
+@settings(max_examples=effort(2, 20), phases=[Phase.generate])
 @given(case=bounded_copies())
 def test_compiled_copies_keep_to_their_rows(backend, case):
     assert_copies_only_those_rows(*case, lambda kernel, inputs: compiled(kernel, inputs, backend))

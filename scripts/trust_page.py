@@ -156,7 +156,7 @@ stages. It says why each redundant deletion leaves the kernel right.
 | Deletions | Reported | Only under `strict` | Redundant |
 |---|---|---|---|
 | With one CTA | 19 | 4 | 35 |
-| With a pair | 31 | 4 | 49 |
+| With a pair | 32 | 4 | 49 |
 
 The pair has a hazard of its own, so a deletion counts only if it adds another: the second CTA's MMA warp waits for a
 free accumulator, and nothing keeps it from missing that phase.

@@ -53,3 +53,12 @@ def pytest_sessionstart(session):
 def device():
     if lack := lacking_device():
         pytest.skip(lack)
+
+
+@pytest.fixture
+def hopper(device):
+    """The GPU, through CUDA's driver."""
+    gpu = importlib.import_module("cuda_driver").Device()
+    if gpu.facts["major"] != 9:
+        pytest.skip("this code is for sm_90a, which runs only on Hopper")
+    return gpu

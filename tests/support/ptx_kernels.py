@@ -23,14 +23,14 @@ def kernel(body, count=1, target="sm_100a", module=""):
     return f"{_HEAD.format(target=target, params=params, module=module)}{loads}  {body}\n}}\n"
 
 
-def elementwise(body, sizes):
+def elementwise(body, sizes, target="sm_100a", module=""):
     """Argument `i` is loaded into register `i` of its width. The first is instead stored, after `body`."""
     places = [f"mad.wide.u32 g{i}, t, {size}, g{i};" for i, size in enumerate(sizes)]
     loads = [
         f"ld.global.b{8 * size} {_REGISTER[size]}{i}, [g{i}];" for i, size in enumerate(sizes) if i
     ]
     store = f"st.global.b{8 * sizes[0]} [g0], {_REGISTER[sizes[0]]}0;"
-    return kernel("\n  ".join((*places, *loads, body, store)), len(sizes))
+    return kernel("\n  ".join((*places, *loads, body, store)), len(sizes), target, module)
 
 
 def each(body, result, *operands, **options):
