@@ -13,7 +13,9 @@ RECORDED = evidence.read("hopper")
 def test_the_same_bits(group):
     wanted = {name: RECORDED[name] for name in GROUPS[group] if name in RECORDED}
     assert wanted
-    assert {name: digest(CASES[name]().simulated()) for name in wanted} == wanted
+    with evidence.executed_forms() as forms:
+        assert {name: digest(CASES[name]().simulated()) for name in wanted} == wanted
+    evidence.assert_recorded("hopper-forms", group, {"launches": len(wanted), "forms": forms})
 
 
 def test_each_record_is_of_a_launch():
