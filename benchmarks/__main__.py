@@ -62,6 +62,8 @@ def main() -> int:
     names = parser.parse_args().names or [name for name in known if name not in SLOW]
     if unknown := [name for name in names if name not in known]:
         parser.error(f"there is no benchmark {unknown[0]!r}; the choices are {', '.join(known)}")
+    # An idle BLAS thread spins, and CPU time would count that as work.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     rows: list[Row] = []
     tables: list[str] = []
     failed = False
