@@ -64,8 +64,10 @@ result, and `./dev test` compares the simulator with those.
 
 `tests/gpu` has 616 other tests: conversions, memory copies, TMA, reductions and kernels with no layouts, from both
 backends. They have had one run, which was stopped at a time limit. About 545 passed, 6 were skipped for want of tensor
-memory, and about 60 did not finish. **Two failed, and the run did not record which.** All of their kernels give the
-right result on the simulator.
+memory, and about 60 did not finish. **Two failed, and the run did not record which.** So test your kernel on a device.
+
+The simulator does not reproduce either failure: there, all 609 kernels give the right result. One test has no kernel,
+and may be among the two. It compares `TensorMap.check` with the driver, on 2,000 maps at and past the limits.
 
 [Performance](performance.md#on-a-hopper-gpu) compares the cost model with the same device.
 
