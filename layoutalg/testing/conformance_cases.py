@@ -60,11 +60,12 @@ def _constants() -> Parts:
 
 
 def _lookup_tables() -> Parts:
-    scrambled = Layout.from_cute("Sw<2,2,3> o (7,5,11):(5,1,35)")
-    yield (
-        "irregular",
-        Copy(GmemTile((7, 5, 11), "u32"), GmemTile((7, 5, 11), "u32", layout=scrambled)),
+    """Both sides are scrambled, since the threads could follow one side by a formula."""
+    source, target = (
+        GmemTile((7, 5, 11), "u32", layout=Layout.from_cute(text))
+        for text in ("Sw<2,2,3> o (7,5,11):(5,1,35)", "Sw<2,1,4> o (7,5,11):(1,77,7)")
     )
+    yield "irregular", Copy(source, target)
 
 
 def _shared_memory() -> Parts:

@@ -12,7 +12,7 @@ from command_line import run
 from layoutalg.cli import run as command
 
 pytestmark = pytest.mark.compiler
-LEAVES_A_STORE = "plgpu.wait_smem_to_gmem = lambda count: None\ndoubled(True)"
+LEAVES_A_STORE = "doubled(True, waits=False)"
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_json_is_alone_on_standard_output_and_a_script_cannot_hide_a_hazard(scri
         ("", 1, "nothing was checked"),
         ("raise SystemExit(7)", 7, ""),
         ("raise SystemExit('no data')", 1, "no data"),
-        ("open('/no/such/file')", 1, "line 17, in <module>"),
+        ("open('/no/such/file')", 1, "line 18, in <module>"),
         ("def", 1, "SyntaxError"),
         ("doubled(False)\nassert False", 1, "missing-proxy-fence"),
     ],

@@ -4,7 +4,7 @@ KERNEL = """
 import jax, jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-def doubled(commits):
+def doubled(commits, waits=True):
     x = jnp.ones((128, 8), jnp.float32)
 
     @plgpu.kernel(out_type=x, scratch_types=[plgpu.SMEM(x.shape, x.dtype)])
@@ -13,7 +13,8 @@ def doubled(commits):
         if commits:
             plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(smem, out_ref)
-        plgpu.wait_smem_to_gmem(0)
+        if waits:
+            plgpu.wait_smem_to_gmem(0)
 
     return int(double(x).sum())
 """
