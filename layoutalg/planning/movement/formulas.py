@@ -85,6 +85,8 @@ def short_formula(
     xor: Sequence[int] = (),
 ) -> Index | None:
     """As `formula`, but only if it takes a handful of terms."""
+    if active is not None and not active.any():  # as in a TMEM load that meets only padding
+        return 0
     first = _first(values, active)
     rising = _Table.of(values - first, active)
     if (found := _sum_of_bits(rising, index)) is not None:

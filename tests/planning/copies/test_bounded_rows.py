@@ -27,6 +27,20 @@ def test_only_a_store_whose_bounds_can_cut_its_lanes_rewrites_tmem():
     assert set(by_quarters.counts()) == {"tcgen05.st"}
 
 
+@pytest.mark.parametrize(("lo", "hi"), [(0, 24), (0, 5), (14, 23)])
+def test_a_tmem_load_that_is_widened_past_its_view(lo, hi):
+    source = la.TmemTile((32, 12), "u8", packing=4, name="a")[1:25, 8:]
+    everywhere = la.Tiled(
+        ((4,),), warp_dims=(la.Replicated(4),), lane_dims=(la.Replicated(32),), vector_dim=-1
+    )
+    target = la.Fragment((24, 4), "u8", everywhere, name="b")
+    a, b = np.arange(32 * 12).astype(np.uint8).reshape(32, 12), np.zeros((24, 4), np.uint8)
+    op = la.Copy(source, target, rows=la.RowBounds("lo", "hi"))
+    found = la.simulate(op, {"a": a, "b": b, "lo": lo, "hi": hi})["b"]
+    b[lo:hi] = a[1:25, 8:][lo:hi]
+    assert_array_equal(found, b)
+
+
 def test_fixed_rows_that_cut_their_lanes_rewrite_tmem_too():
     assert la.plan(la.Copy(X[:40], TMEM[:40])).needs_sole_warpgroup
     assert not la.plan(la.Copy(X[:64], TMEM[:64])).needs_sole_warpgroup
